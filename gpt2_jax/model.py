@@ -1,0 +1,146 @@
+"""GPT-2 as a Flax NNX module. Parameters have their checkpoint names, but matrices are [out, in]."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+
+import pallas_kernels as ops
+from gpt2_jax import dtypes
+from gpt2_jax.config import GPT2Config
+from gpt2_jax.inputs import token_batch
+from pallas_kernels.backend import Preferred, check_name
+
+# One layer's attention: the fused projection [B, T, 3 * heads, dim] -> [B, T, heads, dim].
+# The caller supplies it, so that the same blocks run with or without a cache.
+type Attend = Callable[[jax.Array], jax.Array]
+
+
+def _normal(rngs: nnx.Rngs, shape: tuple[int, int], std: float, dtype: DTypeLike) -> nnx.Param:
+    return nnx.Param((jax.random.normal(rngs.params(), shape) * std).astype(dtype))
+
+
+class Linear(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, std: float, dtype: DTypeLike, backend: str, rngs: nnx.Rngs) -> None:
+        self.weight = _normal(rngs, (outputs, inputs), std, dtype)
+        self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32))
+        self.backend = Preferred(backend)
+
+    def __call__(self, x: jax.Array, *, gelu: bool = False, residual: jax.Array | None = None) -> jax.Array:
+        return ops.linear(x, self.weight[...], self.bias[...], gelu=gelu, residual=residual, backend=self.backend)
+
+
+class LayerNorm(nnx.Module):
+    """Reads the float32 residual stream, and writes the dtype that the next matrix is stored in."""
+
+    def __init__(self, config: GPT2Config, out_dtype: DTypeLike, backend: str) -> None:
+        self.weight = nnx.Param(jnp.ones(config.n_embd, jnp.float32))
+        self.bias = nnx.Param(jnp.zeros(config.n_embd, jnp.float32))
+        self.epsilon, self.out_dtype, self.backend = config.layer_norm_epsilon, out_dtype, backend
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        scale, bias = self.weight[...], self.bias[...]
+        return ops.layer_norm(x, scale, bias, epsilon=self.epsilon, out_dtype=self.out_dtype, backend=self.backend)
+
+
+class Block(nnx.Module):
+    """x + attention(norm(x)), then x + mlp(norm(x))."""
+
+    def __init__(self, config: GPT2Config, dtype: DTypeLike, backend: str, rngs: nnx.Rngs) -> None:
+        width, std = config.n_embd, config.initializer_range
+        # The paper shrinks the 2 * n_layer projections that add into the residual stream.
+        residual_std = std * (2 * config.n_layer) ** -0.5
+        linear = functools.partial(Linear, dtype=dtype, backend=backend, rngs=rngs)
+        self.head_dim = config.head_dim
+        self.ln_1 = LayerNorm(config, dtype, backend)
+        self.attn = nnx.Dict(c_attn=linear(width, 3 * width, std), c_proj=linear(width, width, residual_std))
+        self.ln_2 = LayerNorm(config, dtype, backend)
+        self.mlp = nnx.Dict(
+            c_fc=linear(width, config.mlp_width, std), c_proj=linear(config.mlp_width, width, residual_std)
+        )
+
+    def __call__(self, x: jax.Array, attend: Attend) -> jax.Array:
+        qkv = self.attn.c_attn(self.ln_1(x))
+        mixed = attend(qkv.reshape(*x.shape[:2], -1, self.head_dim))
+        x = self.attn.c_proj(mixed.reshape(x.shape), residual=x)
+        hidden = self.mlp.c_fc(self.ln_2(x), gelu=True)
+        return self.mlp.c_proj(hidden, residual=x)
+
+
+class GPT2(nnx.Module):
+    """A decoder-only transformer with learned positions, pre-norm blocks and a head tied to the embedding.
+
+    Args:
+      dtype: of the matrices. None is float16 on a GPU and in the interpreter, and otherwise float32.
+      backend: binds attention and layer norm; the other ops use it where their kernel is the faster.
+      window: local attention: each token sees itself and this many before it. None is all.
+    """
+
+    def __init__(
+        self,
+        config: GPT2Config,
+        *,
+        rngs: nnx.Rngs,
+        dtype: DTypeLike | None = None,
+        backend: str = "auto",
+        window: int | None = None,
+    ) -> None:
+        check_name(backend)
+        if window is not None and (type(window) is not int or window < 0):
+            raise ValueError(f"window must be None or an integer from 0 up, got {window!r}")
+        self.config, self.backend, self.window = config, backend, window
+        self.dtype = dtypes.matmul_dtype(dtype, backend)
+        table_dtype = dtypes.embedding_dtype(self.dtype)
+
+        def table(rows: int) -> nnx.Param:
+            return _normal(rngs, (rows, config.n_embd), config.initializer_range, table_dtype)
+
+        self.wte = table(config.padded_vocab_size)
+        self.wpe = table(config.n_positions)
+        self.h = nnx.List([Block(config, self.dtype, backend, rngs) for _ in range(config.n_layer)])
+        self.ln_f = LayerNorm(config, table_dtype, backend)
+        self.lm_head = None if config.tie_word_embeddings else table(config.padded_vocab_size)
+
+    def __call__(self, tokens: ArrayLike, lengths: ArrayLike | None = None) -> jax.Array:
+        """tokens [B, T], right-padded to `lengths` [B] -> float32 logits [B, T, vocab_size]."""
+        return self.logits(self.hidden_states(tokens, lengths))
+
+    def hidden_states(self, tokens: ArrayLike, lengths: ArrayLike | None = None) -> jax.Array:
+        """tokens [B, T] -> the last norm's output [B, T, n_embd], which `head` turns into logits."""
+        tokens, lengths = token_batch(self.config, tokens, lengths)
+        start = jnp.zeros_like(lengths)
+        return self.ln_f(self.transform(tokens, start, lengths, functools.partial(self.attend, lengths=lengths)))
+
+    def transform(
+        self, tokens: jax.Array, start: jax.Array, lengths: jax.Array, attend: Callable[[int, jax.Array], jax.Array]
+    ) -> jax.Array:
+        """Embeds tokens [B, T] from positions `start` [B] on, and runs the blocks with `attend(layer, qkv)`.
+
+        Returns the float32 residual stream [B, T, n_embd].
+        """
+        offsets = jnp.arange(tokens.shape[1])
+        live = offsets < lengths[:, None]
+        tokens, positions = jnp.where(live, tokens, 0), jnp.where(live, start[:, None] + offsets, 0)
+        tables = self.wte[...], self.wpe[...]
+        x = ops.embed(tokens, positions, *tables, vocab_size=self.config.vocab_size, backend=Preferred(self.backend))
+        for layer, block in enumerate(self.h):
+            x = block(x, functools.partial(attend, layer))
+        return x
+
+    def attend(self, layer: int, qkv: jax.Array, *, lengths: jax.Array) -> jax.Array:
+        """Causal self-attention among tokens that have nothing before them."""
+        scale = self.config.attention_scale(layer)
+        return ops.packed_attention(qkv, window=(self.window, 0), scale=scale, lengths=lengths, backend=self.backend)
+
+    @property
+    def head(self) -> jax.Array:
+        """The output matrix [padded_vocab_size, n_embd]. Rows from vocab_size on are padding."""
+        return (self.wte if self.lm_head is None else self.lm_head)[...]
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        """The last norm's output [..., n_embd] -> float32 logits [..., vocab_size]."""
+        padded = ops.linear(hidden, self.head, out_dtype=jnp.float32, backend=Preferred(self.backend))
+        return padded[..., : self.config.vocab_size]

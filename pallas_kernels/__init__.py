@@ -1,0 +1,16 @@
+"""Pallas GPU kernels for transformers. Every op takes `backend=` and has a pure jax.numpy reference."""
+
+from pallas_kernels.attention import attention, packed_attention
+from pallas_kernels.decode_attention import decode_attention
+from pallas_kernels.embedding import embed
+from pallas_kernels.linear import linear
+from pallas_kernels.norm import layer_norm
+
+__all__ = [
+    "attention",
+    "decode_attention",
+    "embed",
+    "layer_norm",
+    "linear",
+    "packed_attention",
+]

@@ -1,0 +1,54 @@
+"""The dense layer, with its bias, activation and residual fused."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from pallas_kernels.backend import Backend, choose
+from pallas_kernels.dispatch import dispatch
+from pallas_kernels.linear import kernel, reference
+
+
+def linear(
+    x: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None = None,
+    *,
+    gelu: bool = False,
+    residual: jax.Array | None = None,
+    out_dtype: DTypeLike | None = None,
+    backend: Backend = "auto",
+) -> jax.Array:
+    """residual + gelu(x weight^T + bias), accumulated in float32. Each of the three extras is optional.
+
+    Args:
+      x: [..., in].
+      weight: [out, in], in x's dtype.
+      bias: [out].
+      gelu: apply GPT-2's tanh approximation of GELU.
+      residual: [..., out].
+      out_dtype: by default the residual's dtype, or else x's.
+
+    Returns:
+      [..., out].
+    """
+    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:] or x.dtype != weight.dtype:
+        raise ValueError(
+            f"x must be [..., in] and weight [out, in], of one dtype, got {x.dtype}{list(x.shape)} and"
+            f" {weight.dtype}{list(weight.shape)}"
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"bias must have shape {weight.shape[:1]}, got {bias.shape}")
+    if residual is not None and residual.shape != (out_shape := (*x.shape[:-1], weight.shape[0])):
+        raise ValueError(f"residual must have the output's shape {out_shape}, got {residual.shape}")
+    if out_dtype is None:
+        out_dtype = x.dtype if residual is None else residual.dtype
+    unsupported = kernel.unsupported(x, weight, residual, out_dtype)
+    return dispatch(
+        choose("linear", backend, unsupported=unsupported),
+        kernel.linear,
+        reference.linear,
+        *(x, weight, bias, residual),
+        gelu=gelu,
+        out_dtype=jnp.dtype(out_dtype),
+    )

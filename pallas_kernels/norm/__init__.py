@@ -1,0 +1,47 @@
+"""Layer normalisation."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from pallas_kernels.backend import Backend, choose
+from pallas_kernels.dispatch import dispatch
+from pallas_kernels.norm import kernel, reference
+
+
+def layer_norm(
+    x: jax.Array,
+    scale: jax.Array,
+    bias: jax.Array,
+    *,
+    epsilon: float = 1e-5,
+    residual: jax.Array | None = None,
+    out_dtype: DTypeLike | None = None,
+    backend: Backend = "auto",
+) -> Any:
+    """(x - mean) / sqrt(variance + epsilon) * scale + bias over the last axis, with float32 statistics.
+
+    Args:
+      x: [..., width].
+      scale, bias: [width].
+      residual: of x's shape, added to x first.
+      out_dtype: the norm's dtype; x's by default.
+
+    Returns:
+      The norm; with a residual, (norm(x + residual), x + residual).
+    """
+    if x.ndim == 0 or not scale.shape == bias.shape == x.shape[-1:]:
+        raise ValueError(f"scale {scale.shape} and bias {bias.shape} must match the last axis of x {x.shape}")
+    if residual is not None and residual.shape != x.shape:
+        raise ValueError(f"residual {residual.shape} must have the shape of x {x.shape}")
+    out_dtype = jnp.dtype(x.dtype if out_dtype is None else out_dtype)
+    return dispatch(
+        choose("layer_norm", backend, unsupported=kernel.unsupported(x, residual, out_dtype)),
+        kernel.layer_norm,
+        reference.layer_norm,
+        *(x, scale, bias, residual),
+        epsilon=float(epsilon),
+        out_dtype=out_dtype,
+    )
