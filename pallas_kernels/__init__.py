@@ -4,7 +4,9 @@ from pallas_kernels.attention import attention, packed_attention
 from pallas_kernels.decode_attention import decode_attention
 from pallas_kernels.embedding import embed
 from pallas_kernels.linear import linear
+from pallas_kernels.logprobs import token_logprobs
 from pallas_kernels.norm import layer_norm
+from pallas_kernels.sampling import sample
 
 __all__ = [
     "attention",
@@ -13,4 +15,6 @@ __all__ = [
     "layer_norm",
     "linear",
     "packed_attention",
+    "sample",
+    "token_logprobs",
 ]

@@ -1,0 +1,44 @@
+"""The log-probabilities of given tokens, straight from hidden states."""
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.backend import Backend, choose
+from pallas_kernels.dispatch import dispatch
+from pallas_kernels.logprobs import kernel, reference
+
+
+def token_logprobs(
+    hidden: jax.Array, head: jax.Array, targets: jax.Array, *, vocab_size: int | None = None, backend: Backend = "auto"
+) -> tuple[jax.Array, jax.Array]:
+    """log_softmax(hidden head^T)[targets], without ever holding all the logits.
+
+    Args:
+      hidden: [..., width].
+      head: [rows, width], in hidden's dtype.
+      targets: integers [...]. One outside the vocabulary gives NaN.
+      vocab_size: the head's rows from here on are padding, and may hold anything. By default none is.
+
+    Returns:
+      The float32 log-probabilities [...], and booleans [...] that say where no token is likelier than the target.
+    """
+    if head.ndim != 2 or hidden.shape[-1:] != head.shape[1:] or hidden.dtype != head.dtype or hidden.size == 0:
+        raise ValueError(
+            f"hidden must be [..., width], not empty, and head [rows, width], of one dtype, got"
+            f" {hidden.dtype}{list(hidden.shape)} and {head.dtype}{list(head.shape)}"
+        )
+    if targets.shape != hidden.shape[:-1] or not jnp.issubdtype(targets.dtype, jnp.integer):
+        raise ValueError(
+            f"targets must be integers of shape {list(hidden.shape[:-1])}, got {targets.dtype}{list(targets.shape)}"
+        )
+    vocab_size = len(head) if vocab_size is None else vocab_size
+    if not 0 < vocab_size <= len(head):
+        raise ValueError(f"vocab_size must be from 1 to the head's {len(head)} rows, got {vocab_size}")
+    logprobs, is_greedy = dispatch(
+        choose("token_logprobs", backend, unsupported=kernel.unsupported(head)),
+        kernel.token_logprobs,
+        reference.token_logprobs,
+        *(hidden.reshape(-1, head.shape[1]), head, targets.reshape(-1).astype(jnp.int32)),
+        vocab_size=vocab_size,
+    )
+    return logprobs.reshape(targets.shape), is_greedy.reshape(targets.shape)

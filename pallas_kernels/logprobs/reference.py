@@ -1,0 +1,26 @@
+"""The head, log-softmax and gather in plain jax.numpy: the definition that the kernel answers to."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+_LOGITS_AT_ONCE = 1 << 25  # 128 MiB of float32
+
+
+def token_logprobs(
+    hidden: jax.Array, head: jax.Array, targets: jax.Array, *, vocab_size: int
+) -> tuple[jax.Array, jax.Array]:
+    """hidden [N, width], head [padded vocabulary, width] and targets [N] -> (logprobs [N], is_greedy [N])."""
+    wide = jnp.promote_types(hidden.dtype, jnp.float32)
+
+    @jax.checkpoint  # or a gradient would keep every batch's logits
+    def one_row(row: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        state, target = row
+        logits = jnp.einsum("w,vw->v", state, head, precision="highest", preferred_element_type=wide)
+        logits = jnp.where(jnp.arange(len(head)) < vocab_size, logits, -jnp.inf)
+        shifted = logits - lax.stop_gradient(logits.max())
+        picked = jnp.where((target >= 0) & (target < vocab_size), shifted[target], jnp.nan)
+        return picked - jnp.log(jnp.exp(shifted).sum()), picked == 0
+
+    rows_at_once = 1 << max(_LOGITS_AT_ONCE // len(head), 1).bit_length() - 1
+    return lax.map(one_row, (hidden, targets), batch_size=min(rows_at_once, len(hidden)))
