@@ -1,0 +1,40 @@
+"""Reads a GPT-2 checkpoint as transformers saves it, from a folder or from the Hugging Face Hub."""
+
+import os
+
+from flax import nnx
+from jax.typing import DTypeLike
+
+from gpt2_jax.checkpoint.config import fit_to_files, read_config
+from gpt2_jax.checkpoint.hub import find_folder
+from gpt2_jax.checkpoint.parameters import fill_parameters
+from gpt2_jax.checkpoint.tensors import read_tensors
+from gpt2_jax.checkpoint.vocabulary import read_tokenizer
+from gpt2_jax.dtypes import matmul_dtype
+from gpt2_jax.model import GPT2
+from gpt2_jax.tokenizer import Tokenizer
+
+__all__ = ["load_checkpoint"]
+
+
+def load_checkpoint(
+    source: str | os.PathLike[str],
+    *,
+    dtype: DTypeLike | None = None,
+    backend: str = "auto",
+    window: int | None = None,
+    revision: str | None = None,
+) -> tuple[GPT2, Tokenizer]:
+    """Loads a folder, or a hub model at `revision`, which is downloaded once. The other options are `GPT2`'s.
+
+    Raises:
+      FileNotFoundError: there is no such model, or it lacks a file.
+      ConnectionError: the model is not cached and the hub cannot be reached.
+      ValueError: a file is damaged, or describes something that is not a GPT-2.
+    """
+    dtype = matmul_dtype(dtype, backend)
+    folder = find_folder(source, revision)
+    config, tokenizer, tensors = read_config(folder), read_tokenizer(folder), read_tensors(folder)
+    config = fit_to_files(config, tokenizer, tensors)
+    shapes = nnx.eval_shape(lambda: GPT2(config, rngs=nnx.Rngs(0), dtype=dtype, backend=backend, window=window))
+    return fill_parameters(shapes, tensors), tokenizer

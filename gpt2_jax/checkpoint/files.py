@@ -1,0 +1,60 @@
+"""Which files make up a checkpoint."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+# A file's path by its name, or None if the checkpoint has no such file. For a hub model, asking downloads it.
+type Find = Callable[[str], Path | None]
+
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "flax_model.msgpack", "flax_model.msgpack.index.json")
+PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+def in_folder(folder: Path) -> Find:
+    return lambda name: folder / name if (folder / name).is_file() else None
+
+
+def missing_file(find: Find) -> str | None:
+    """Asks for each file that loading reads, and for no other. Returns the first that is missing, if one is.
+
+    The weights come last, so a download that has them has the optional files too.
+    """
+    if not find("config.json"):
+        return "config.json"
+    if not find("tokenizer.json"):
+        if not (find("vocab.json") and find("merges.txt")):
+            return "tokenizer.json, or vocab.json with merges.txt"
+        for optional in ("tokenizer_config.json", "added_tokens.json"):
+            find(optional)
+    return next((name for name in weight_files(find) if not find(name)), None)
+
+
+def weight_files(find: Find) -> list[str]:
+    """The names of the files that should hold the tensors: one file, or the shards that an index lists."""
+    name = next((name for name in _WEIGHTS if find(name)), _WEIGHTS[0])
+    if not name.endswith(".json") or not (index := find(name)):
+        return [name]
+    with reading(index):
+        return sorted({Path(shard).name for shard in read_json(index)["weight_map"].values()})
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Call it inside `reading`."""
+    content = json.loads(path.read_bytes())
+    if not isinstance(content, dict):
+        raise ValueError(f"it must hold a JSON object, not a {type(content).__name__}")
+    return content
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns whatever goes wrong with a file's contents into a ValueError that names the file."""
+    try:
+        yield
+    except KeyError as error:
+        raise ValueError(f"cannot load {path}: it has no {error}") from None
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"cannot load {path}: {error}") from None
