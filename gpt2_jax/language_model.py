@@ -1,0 +1,126 @@
+"""The text-level API: a model and its tokenizer, from strings to strings."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jax.typing import DTypeLike
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from gpt2_jax import scoring
+from gpt2_jax.checkpoint import load_checkpoint
+from gpt2_jax.config import GPT2Config
+from gpt2_jax.decoding import batches
+from gpt2_jax.decoding.batches import Job
+from gpt2_jax.decoding.engine import Engine
+from gpt2_jax.decoding.request import Request, encode_prompts
+from gpt2_jax.decoding.stream import Stream
+from gpt2_jax.decoding.text import Completion, Transcriber
+from gpt2_jax.model import GPT2
+from gpt2_jax.tokenizer import Tokenizer
+from pallas_kernels.backend import check_hardware
+
+
+def load(
+    source: str | os.PathLike[str] = "openai-community/gpt2",
+    *,
+    dtype: DTypeLike | None = None,
+    backend: str = "auto",
+    window: int | None = None,
+    revision: str | None = None,
+) -> "LanguageModel":
+    """Opens a checkpoint by its hub name or its folder. `dtype`, `backend` and `window` are `GPT2`'s."""
+    check_hardware(backend)
+    return LanguageModel(*load_checkpoint(source, dtype=dtype, backend=backend, window=window, revision=revision))
+
+
+class LanguageModel:
+    """Generates and scores text. docs/generating.md lists the options. Threads may share one."""
+
+    def __init__(self, model: GPT2, tokenizer: Tokenizer) -> None:
+        self._engine = Engine(model, tokenizer)
+
+    @property
+    def model(self) -> GPT2:
+        return self._engine.model
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._engine.tokenizer
+
+    @property
+    def config(self) -> GPT2Config:
+        return self.model.config
+
+    def generate(self, prompts: str | Iterable[str], **options: Any) -> Any:
+        """A prompt gives a Completion, or with `num_return_sequences` a list. Prompts give a list of those, in order."""
+        results = list(self.generate_iter(prompts, **options))
+        return results[0] if isinstance(prompts, str) else results
+
+    def generate_iter(self, prompts: str | Iterable[str], **options: Any) -> Iterator[Completion | list[Completion]]:
+        """`generate`, yielding each result once it and those before it are done. All prompts are checked first."""
+        is_many = isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes)
+        request, encoded = self._parse(list(prompts) if is_many else [prompts], options)
+        return (
+            completions if request.sampling.num_return_sequences else completions[0]
+            for completions in self._complete_in_order(request, encoded)
+        )
+
+    def stream(self, prompt: str, **options: Any) -> Stream:
+        """An iterator over pieces of text which, joined, are `generate`'s. Its `.completion` is the result so far."""
+        request, (ids,) = self._parse([prompt], options)
+        return Stream(self._engine, request, Job(0, 0, ids))
+
+    def score(self, text: str | Sequence[str], *, context: str | Sequence[str] = "") -> Any:
+        """The Score of `text` after `context`, or after BOS if that is empty. Lists give a list."""
+        return scoring.score(self.model, self.tokenizer, text, context=context)
+
+    def perplexity(self, text: str, *, stride: int | None = None) -> float:
+        """The perplexity of a text of any length, in windows `stride` tokens apart. None is the context length."""
+        return scoring.perplexity(self.model, self.tokenizer, text, stride=stride)
+
+    def _parse(self, prompts: Sequence[Any], options: dict[str, Any]) -> tuple[Request, list[np.ndarray]]:
+        request = Request.parse(self.config, self.tokenizer, len(prompts), options)
+        return request, encode_prompts(self.config, self.tokenizer, prompts, request.max_new_tokens)
+
+    def _complete_in_order(self, request: Request, prompts: Sequence[np.ndarray]) -> Iterator[list[Completion]]:
+        returned = request.sampling.returned
+        samples = returned if request.sampling.beams == 1 else 1  # a beam search is one job with several results
+        span = max(batches.sorting_span() // samples, 1)
+        done: dict[tuple[int, int], Completion] = {}
+        with _progress_bar(len(prompts) > 1) as progress:
+            bar = progress.add_task("Generating", total=len(prompts) * samples)
+            for due in range(0, len(prompts), span):
+                indices = range(due, min(due + span, len(prompts)))
+                jobs = [Job(index, sample, prompts[index]) for index in indices for sample in range(samples)]
+                for batch in batches.group(self.model, request, jobs):
+                    done |= self._complete(request, batch, returned // samples)
+                    progress.advance(bar, len(batch))
+                    while all((due, sample) in done for sample in range(returned)):
+                        yield [done.pop((due, sample)) for sample in range(returned)]
+                        due += 1
+
+    def _complete(self, request: Request, jobs: Sequence[Job], each: int) -> dict[tuple[int, int], Completion]:
+        """Runs one batch of jobs with `each` results. Returns them by (prompt, sample)."""
+        output, done = self._engine.complete(request, jobs), {}
+        for row in range(len(jobs) * each):
+            job, rank = jobs[row // each], row % each
+            transcriber = Transcriber(self.tokenizer, request.stop_strings, bool(request.sampling.top_logprobs))
+            transcriber.read(output, row)
+            done[job.prompt, job.sample + rank] = transcriber.completion
+        return done
+
+
+def _progress_bar(wanted: bool) -> Progress:
+    return Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+        disable=not (wanted and sys.stderr.isatty()),
+    )
