@@ -1,0 +1,3 @@
+from gpt2_jax.cli import main
+
+main()

@@ -1,0 +1,83 @@
+"""Text and prompts from files and standard input. A path of "-" is standard input."""
+
+import json
+import sys
+from pathlib import Path
+
+STDIN = Path("-")
+# Far more than any context holds. Without a limit, a huge prompt would be tokenised only to be refused.
+MAX_PROMPT_CHARACTERS = 1_000_000
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+
+def read_text(argument: str | None, file: Path | None = None) -> str:
+    """The argument as it is; or else the file, or standard input, less any empty lines at its two ends."""
+    if argument is not None and file is not None:
+        raise ValueError("got both a text and a file: pass one of them")
+    if argument is not None and argument != str(STDIN):
+        return argument
+    if argument is None and file is None and sys.stdin.isatty():
+        raise ValueError('got no text: pass it in quotes, such as "Alan Turing was", or pipe it in')
+    return _decode(file or STDIN).strip("\n")
+
+
+def read_prompts(path: Path, field: str | None) -> list[str]:
+    """A prompt from each line that is not blank: the line itself or, in JSON Lines, its `field`."""
+    if field is None and path.suffix.lower() in _JSON_SUFFIXES:
+        field = "prompt"
+    prompts = []
+    for number, line in enumerate(_decode(path).split("\n"), start=1):
+        try:
+            if line.strip():
+                prompts.append(checked_prompt(line if field is None else _field(line, field)))
+        except ValueError as error:
+            raise ValueError(f"{_name(path)}, line {number}: {error}") from None
+    if not prompts:
+        raise ValueError(f"{_name(path)} has no prompts: put one on each line")
+    return prompts
+
+
+def checked_prompt(prompt: str) -> str:
+    if len(prompt) > MAX_PROMPT_CHARACTERS:
+        raise ValueError(f"a prompt of {len(prompt):,} characters is past the limit of {MAX_PROMPT_CHARACTERS:,}")
+    try:
+        prompt.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"character {error.start} of the prompt, {prompt[error.start]!r}, is not UTF-8") from None
+    return prompt
+
+
+def _field(line: str, field: str) -> str:
+    try:
+        record = json.loads(line)
+    except (json.JSONDecodeError, RecursionError) as error:
+        cause = f"{error.msg}, at column {error.colno}" if isinstance(error, json.JSONDecodeError) else "too deep"
+        raise ValueError(f"not JSON ({cause}): JSON Lines has one whole object on each line") from None
+    if not isinstance(record, dict):
+        raise ValueError(f'expected an object such as {{"{field}": "Hello"}}, got {line.strip()[:40]}')
+    if field not in record:
+        raise ValueError(f"no field {field!r}, only {list(record)!r:.200}: name the prompt's field with --field")
+    if not isinstance(record[field], str):
+        raise ValueError(f"{field!r} must be a string, got {json.dumps(record[field]):.40}")
+    return record[field]
+
+
+def _decode(path: Path) -> str:
+    """UTF-8, with or without a BOM, and with any kind of line ending turned into "\\n"."""
+    try:
+        data = sys.stdin.buffer.read() if path == STDIN else path.read_bytes()
+    except OSError as error:
+        raise type(error)(f"cannot read {_name(path)}: {error.strerror}") from None
+    data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    try:
+        # UTF-16 can pass for UTF-8 with a NUL after each letter.
+        if b"\0" in data:
+            raise UnicodeDecodeError("utf-8", data, data.index(0), data.index(0) + 1, "NUL")
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line, byte = error.object.count(b"\n", 0, error.start) + 1, error.object[error.start]
+        raise ValueError(f"{_name(path)}, line {line}: not UTF-8 text (byte 0x{byte:02x}): save it as UTF-8") from None
+
+
+def _name(path: Path) -> str:
+    return "standard input" if path == STDIN else str(path)
