@@ -56,7 +56,7 @@ class LanguageModel:
         return self.model.config
 
     def generate(self, prompts: str | Iterable[str], **options: Any) -> Any:
-        """A prompt gives a Completion, or with `num_return_sequences` a list. Prompts give a list of those, in order."""
+        """A prompt gives a Completion, or with `num_return_sequences` a list. Many give a list of those, in order."""
         results = list(self.generate_iter(prompts, **options))
         return results[0] if isinstance(prompts, str) else results
 

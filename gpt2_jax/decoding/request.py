@@ -71,6 +71,8 @@ def check_strings(name: str, value: Any) -> list[str]:
     strings = [] if value is None else list(value) if isinstance(value, list | tuple | set) else [value]
     if not all(isinstance(string, str) and string for string in strings):
         raise ValueError(f"{name} must be a non-empty string or a list of them, got {value!r}")
+    if any("\ud800" <= letter <= "\udfff" for string in strings for letter in string):
+        raise ValueError(f"{name} holds a surrogate, which UTF-8 cannot encode: remove it from {value!r}")
     return strings
 
 
