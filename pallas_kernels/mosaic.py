@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
@@ -16,6 +17,8 @@ WARPGROUP = 128  # CUDA threads in one Pallas thread
 WGMMA_ROWS = 64  # rows of one tensor-core product
 SWIZZLE_BYTES = 128
 LOG2_E = 1.4426950408889634
+# Below every real score, yet finite, so that a softmax that has seen nothing yet computes no inf - inf.
+NO_SCORE = -1e30
 
 TILE = plgpu.Layout.WGMMA  # a [64m, 8n] tile in registers, as the tensor cores hold it
 PER_ROW = TILE.reduce(1)  # one value for each row of such a tile
@@ -69,3 +72,55 @@ def unsupported_dtype(allowed: Sequence[DTypeLike], *dtypes: DTypeLike) -> str |
 
 HALF_FLOATS = (jnp.float16, jnp.bfloat16)
 FLOATS = (*HALF_FLOATS, jnp.float32)
+
+
+def row_layout(rows: int, warps: int, lanes: int, vector: int) -> Any:
+    """A register layout for 2-D arrays in which each row is shared by `warps` x `lanes` threads.
+
+    A warpgroup holds `rows` rows at a time, and a thread `vector` adjacent columns, so that a row's loads coalesce.
+    Warps that are left over repeat the work of the others.
+    """
+    rows_per_warp = 32 // lanes
+    spare_warps = 4 // (warps * (rows // rows_per_warp))
+    tiling = plgpu.Tiling(((rows, warps * lanes * vector), (rows_per_warp, lanes * vector), (vector,)))
+    warp_dims = (plgpu.Replicated(spare_warps), -5, -4) if spare_warps > 1 else (-5, -4)
+    layout = mgpu.TiledLayout(tiling, warp_dims, (-3, -2), -1, _check_canonical=False).canonicalize()
+    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
+
+
+def pad_to_multiples(x: jax.Array, *multiples: int) -> jax.Array:
+    """Pads the end of each axis of `x` with zeros, up to a multiple. Aligned arrays cost nothing."""
+    padding = [(0, -size % multiple) for size, multiple in zip(x.shape, multiples, strict=True)]
+    return jnp.pad(x, padding) if any(after for _, after in padding) else x
+
+
+def div(a: Any, b: Any) -> jax.Array:
+    """a // b for scalars that are not negative, without the sign fix-ups of `//`."""
+    return lax.div(jnp.int32(a), jnp.int32(b))
+
+
+def rem(a: Any, b: Any) -> jax.Array:
+    """a % b for scalars that are not negative."""
+    return lax.rem(jnp.int32(a), jnp.int32(b))
+
+
+def load(ref: Ref, layout: Any) -> jax.Array:
+    """Reads global or unswizzled shared memory into float32 registers."""
+    # `optimized` would insist on a proof that there are no bank conflicts, which only swizzled tiles have.
+    return plgpu.load(ref, layout=layout, optimized=False).astype(jnp.float32)
+
+
+# (producer, consumer) registers a thread, by the number of consumers. A block's threads share 65,536.
+_REGISTERS = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
+
+
+def specialise(consumers: int, producer: Callable[[], None], consumer: Callable[[], None]) -> None:
+    """Runs `consumer` on the first warpgroups and `producer` on the last, which gives them most of its registers."""
+
+    def role(body: Callable[[], None], index: int, action: Any) -> None:
+        if consumers in _REGISTERS:
+            plgpu.set_max_registers(_REGISTERS[consumers][index], action=action)
+        body()
+
+    is_consumer = lax.axis_index("warpgroup") < consumers
+    lax.cond(is_consumer, lambda: role(consumer, 1, "increase"), lambda: role(producer, 0, "decrease"))

@@ -43,14 +43,15 @@ def attention(
     _check_operands(q, k, v, segment_ids)
     if q_lengths is None and q.shape[1] == k.shape[1]:
         q_lengths = kv_lengths
-    unsupported = flash.unsupported(q) if segment_ids is None else "the kernel takes no segment_ids"
+    scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
+    unsupported = flash.unsupported(q, scale, backend) if segment_ids is None else "the kernel takes no segment_ids"
     return dispatch(
         choose("attention", backend, unsupported=unsupported),
         flash.attention,
         reference.attention,
         *(q, k, v, _lengths("q_lengths", q_lengths, q), _lengths("kv_lengths", kv_lengths, k), segment_ids),
         window=_window(window, causal),
-        scale=q.shape[-1] ** -0.5 if scale is None else float(scale),
+        scale=scale,
     )
 
 
@@ -69,13 +70,14 @@ def packed_attention(
     """
     if qkv.ndim != 4 or qkv.shape[2] % 3:
         raise ValueError(f"qkv must be [batch, length, 3 * heads, dim], got {qkv.shape}")
+    scale = qkv.shape[-1] ** -0.5 if scale is None else float(scale)
     return dispatch(
-        choose("attention", backend, unsupported=flash.unsupported(qkv)),
+        choose("attention", backend, unsupported=flash.unsupported(qkv, scale, backend)),
         flash.packed_attention,
         reference.packed_attention,
         *(qkv, _lengths("lengths", lengths, qkv)),
         window=_window(window, causal),
-        scale=qkv.shape[-1] ** -0.5 if scale is None else float(scale),
+        scale=scale,
     )
 
 

@@ -1,0 +1,57 @@
+"""A ring of shared-memory buffers that one warpgroup fills by TMA and others read."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.mosaic import Ref, rem
+
+
+class Ring(NamedTuple):
+    """Step n uses slot n % stages. Every reader must `wait` for and `release` every step, in order."""
+
+    smem: Ref  # [stages, ...]
+    filled: Ref  # a barrier a slot
+    emptied: Ref
+
+    @classmethod
+    def scratch(cls, smem: Any, *, readers: int) -> "Ring":
+        """The scratch types of a ring over `smem`, a `plgpu.SMEM` whose first axis is the stages."""
+        stages = smem.shape[0]
+        return cls(smem, plgpu.Barrier(num_barriers=stages), plgpu.Barrier(num_arrivals=readers, num_barriers=stages))
+
+    def _slot(self, step: jax.Array) -> jax.Array:
+        return rem(step, self.smem.shape[0])
+
+    def claim(self, step: jax.Array) -> Ref:
+        """The producer waits until the step's slot is free, and gets it."""
+        slot = self._slot(step)
+        pl.when(step >= self.smem.shape[0])(lambda: plgpu.barrier_wait(self.emptied.at[slot]))
+        return self.smem.at[slot]
+
+    def load(self, step: jax.Array, source: Ref) -> None:
+        """The producer starts to fill the step's slot from global memory."""
+        plgpu.copy_gmem_to_smem(source, self.claim(step), self.filled.at[self._slot(step)])
+
+    def publish(self, step: jax.Array) -> None:
+        """The producer hands over a slot that it claimed and filled by itself."""
+        plgpu.barrier_arrive(self.filled.at[self._slot(step)])
+
+    def drain(self, steps: jax.Array) -> None:
+        """The producer waits for the last releases: a barrier may not end with a phase that nobody observed."""
+
+        @pl.loop(jnp.maximum(steps - self.smem.shape[0], 0), steps)
+        def _(step: jax.Array) -> None:
+            plgpu.barrier_wait(self.emptied.at[self._slot(step)])
+
+    def wait(self, step: jax.Array) -> Ref:
+        """A reader waits until the step's slot is full, and gets it."""
+        slot = self._slot(step)
+        plgpu.barrier_wait(self.filled.at[slot])
+        return self.smem.at[slot]
+
+    def release(self, step: jax.Array) -> None:
+        plgpu.barrier_arrive(self.emptied.at[self._slot(step)])
