@@ -10,7 +10,7 @@ SCRIPT = pathlib.Path(__file__).parent.parent / "scripts" / "run"
 TOOLS = ("bash", "cat", "cksum", "cp", "dirname", "head", "mkdir", "pwd", "readlink", "rm")
 PYTHON = """
 case "$1 $2" in
-  "-m venv") echo "venv by ${0##*/}" >>"$HOME/log"; rm -rf "$4"; mkdir -p "$4/bin"; cp "$0" "$4/bin/python" ;;
+  "-m venv") echo "venv by ${0##*/}" >>"$HOME/log"; mkdir "$3/bin"; cp "$0" "$3/bin/python" ;;
   "-m pip") echo "pip ${*: -2}" >>"$HOME/log"; echo noise; cat; [[ ! -e $HOME/offline ]] ;;
 esac
 """
@@ -76,6 +76,12 @@ def test_starts_again_after_a_failed_install(machine):
     assert (done.returncode, done.stdout) == (1, "")
     (machine.home / "offline").unlink()
     assert machine.run("pwd")[1] == FIRST_INSTALL
+
+
+def test_keeps_an_environment_that_the_user_made(machine):
+    machine.add("python", PYTHON, machine.project / ".venv/bin")
+    (machine.home / "offline").touch()
+    assert machine.run("pwd")[1] == machine.run("pwd")[1] == ["pip --editable .[dev]"]
 
 
 def test_starts_again_in_a_moved_checkout(machine):
