@@ -11,6 +11,8 @@ _PIECES = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s+(?!\
 # The lookahead above takes a stack frame for each character, and tiktoken panics at a million.
 MAX_WHITESPACE_RUN = 500_000
 _LONG_WHITESPACE = re.compile(rf"(?<!\s)\s{{{MAX_WHITESPACE_RUN + 1}}}")
+# Unicode's white space. Python's has the separators U+001C to U+001F as well.
+_WHITESPACE = "".join(char for char in map(chr, range(0x3001)) if char.isspace() and not "\x1c" <= char <= "\x1f")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -62,9 +64,9 @@ class Tokenizer:
         plain, added = parts[::2], [self.added[content] for content in parts[1::2]]
         for index, token in enumerate(added):
             if token.lstrip:
-                plain[index] = plain[index].rstrip()
+                plain[index] = plain[index].rstrip(_WHITESPACE)
             if token.rstrip:
-                plain[index + 1] = plain[index + 1].lstrip()
+                plain[index + 1] = plain[index + 1].lstrip(_WHITESPACE)
         ids = self._merge(plain[0])
         for token, after in zip(added, plain[1:], strict=True):
             ids += [token.id, *self._merge(after)]

@@ -39,7 +39,7 @@ def test_only_special_tokens_can_be_switched_off():
     [
         ({}, "a xx b", [*b"a ", 257, *b" b"]),
         ({"lstrip": True}, "a  x b", [*b"a", 256, *b" b"]),
-        ({"rstrip": True}, "a x  b", [*b"a ", 256, *b"b"]),
+        ({"rstrip": True}, "a x \u3000\x1c", [*b"a ", 256, 0x1C]),
         ({"single_word": True}, "ax x.", [*b"ax ", 256, *b"."]),
     ],
 )
@@ -91,6 +91,9 @@ def test_vocab_and_merges_files(tmp_path, file, fields):
     lines = ["#version: 0.2", *map(" ".join, model["merges"]), ""]
     (tmp_path / "merges.txt").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
     assert read_tokenizer(tmp_path).encode(expected["text"] + "<|endoftext|>") == [*expected["ids"], 0]
+    (tmp_path / "merges.txt").write_bytes(b"")
+    with pytest.raises(ValueError, match=r"merges\.txt: it is empty"):
+        read_tokenizer(tmp_path)
 
 
 def test_merges_as_strings(tmp_path):

@@ -54,6 +54,8 @@ def reading(path: Path) -> Iterator[None]:
     """Turns whatever goes wrong with a file's contents into a ValueError that names the file."""
     try:
         yield
+    except json.JSONDecodeError as error:
+        raise ValueError(f"cannot load {path}: it is cut short, or is not strict JSON ({error})") from None
     except KeyError as error:
         raise ValueError(f"cannot load {path}: it has no {error}") from None
     except (ValueError, TypeError, AttributeError, RecursionError) as error:

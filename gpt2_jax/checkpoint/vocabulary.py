@@ -13,11 +13,11 @@ END_OF_TEXT = "<|endoftext|>"
 # These files spell a token with one visible character for each byte. A byte that is visible in Latin-1 stands for
 # itself, and the others take U+0100 onwards, in order: that is why a space is "Ġ".
 _VISIBLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-_TO_LATIN_1 = dict(enumerate(sorted(set(range(256)) - _VISIBLE), start=0x100))
-_ALPHABET = frozenset(map(chr, _VISIBLE | _TO_LATIN_1.keys()))
+_TO_LATIN_1 = {byte: byte for byte in _VISIBLE} | dict(enumerate(sorted(set(range(256)) - _VISIBLE), start=0x100))
+_ALPHABET = frozenset(map(chr, _TO_LATIN_1))
 
 # What tokenizer.json must say, where it says anything, for tiktoken to give the same ids.
-_REQUIRED = {
+_REQUIRED: dict[str, dict[str, Any]] = {
     "normalizer": {"type": None},
     "pre_tokenizer": {"type": "ByteLevel", "use_regex": True},
     "model": {"type": "BPE", "continuing_subword_prefix": None, "end_of_word_suffix": None},
@@ -47,7 +47,8 @@ def _from_vocab_and_merges(folder: Path) -> Tokenizer:
         ids = read_json(path)
         vocab = _vocab(ids)
     with reading(path := folder / "merges.txt"):
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
+        if not (lines := path.read_text(encoding="utf-8-sig").splitlines()):
+            raise ValueError("it is empty: copy or download it again")
         merges = _merges((line for line in lines if line.strip() and not line.startswith("#version")), vocab)
     # Each version of transformers listed the added tokens in another place. The later ones say more, and win.
     with reading(path := folder / "added_tokens.json"):
