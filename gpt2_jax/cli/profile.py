@@ -22,7 +22,7 @@ class OpTime(NamedTuple):
     seconds: float
 
 
-def tracing(folder: Path) -> contextlib.AbstractContextManager[None]:
+def tracing(folder: Path) -> contextlib.AbstractContextManager[Any]:
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     return jax.profiler.trace(folder, profiler_options=options)

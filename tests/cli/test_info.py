@@ -21,4 +21,5 @@ def test_names_what_each_op_runs_and_why(cli):
 
 
 def test_a_back_end_that_cannot_take_the_dtype_says_so(cli):
-    assert "not float32" in cli("info", "--size", "82M", "--backend", KERNELS, "--dtype", "float32").error
+    error = cli("info", "--size", "82M", "--backend", KERNELS, "--dtype", "float32").error
+    assert f"attention cannot run on backend {KERNELS!r}" in error
