@@ -55,7 +55,7 @@ class Chat:
         if self._last is None:
             return None, []
         (question, stream), self._last = self._last, None
-        cache, answer = stream.close(), stream.completion
+        cache, answer = stream.take_cache(), stream.completion
         held = (self._transcript(question) + answer.tokens)[:-1]
         self._turns.append(question + self._lm.tokenizer.encode(answer.text + _END))
         return cache, [] if cache is None else held

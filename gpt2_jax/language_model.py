@@ -1,5 +1,6 @@
 """The text-level API: a model and its tokenizer, from strings to strings."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -91,17 +92,18 @@ class LanguageModel:
         samples = returned if request.sampling.beams == 1 else 1  # a beam search is one job with several results
         span = max(batches.sorting_span() // samples, 1)
         done: dict[tuple[int, int], Completion] = {}
-        with _progress_bar(len(prompts) > 1) as progress:
-            bar = progress.add_task("Generating", total=len(prompts) * samples)
-            for due in range(0, len(prompts), span):
-                indices = range(due, min(due + span, len(prompts)))
-                jobs = [Job(index, sample, prompts[index]) for index in indices for sample in range(samples)]
-                for batch in batches.group(self.model, request, jobs):
+        bar = _progress_bar(len(prompts) * samples) if len(prompts) > 1 and sys.stderr.isatty() else None
+        for due in range(0, len(prompts), span):
+            indices = range(due, min(due + span, len(prompts)))
+            jobs = [Job(index, sample, prompts[index]) for index in indices for sample in range(samples)]
+            for batch in batches.group(self.model, request, jobs):
+                with bar or contextlib.nullcontext():  # off the screen whenever the caller runs, and may print
                     done |= self._complete(request, batch, returned // samples)
-                    progress.advance(bar, len(batch))
-                    while all((due, sample) in done for sample in range(returned)):
-                        yield [done.pop((due, sample)) for sample in range(returned)]
-                        due += 1
+                    if bar:
+                        bar.advance(bar.task_ids[0], len(batch))
+                while all((due, sample) in done for sample in range(returned)):
+                    yield [done.pop((due, sample)) for sample in range(returned)]
+                    due += 1
 
     def _complete(self, request: Request, jobs: Sequence[Job], each: int) -> dict[tuple[int, int], Completion]:
         """Runs one batch of jobs with `each` results. Returns them by (prompt, sample)."""
@@ -114,13 +116,8 @@ class LanguageModel:
         return done
 
 
-def _progress_bar(wanted: bool) -> Progress:
-    return Progress(
-        *Progress.get_default_columns(),
-        MofNCompleteColumn(),
-        console=Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-        disable=not (wanted and sys.stderr.isatty()),
-    )
+def _progress_bar(total: int) -> Progress:
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False, redirect_stderr=False)
+    bar.add_task("Generating", total=total)
+    return bar

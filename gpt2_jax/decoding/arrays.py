@@ -87,7 +87,7 @@ def beam_search(
     tokens, lengths = _check(model, tokens, lengths, max_new_tokens, sampling, cache)
     if sampling.num_beams is None:
         raise ValueError("beam_search needs num_beams: pass, say, num_beams=4")
-    if sampling.is_random and concrete(sampling.temperature):
+    if sampling.is_random:
         raise ValueError("beam_search cannot sample: call generate")
     reusable = donate and sampling.returned == 1  # otherwise the cache that comes back has another shape
     return _BEAM_SEARCH[reusable](model, tokens, lengths, sampling, cache, max_new_tokens)

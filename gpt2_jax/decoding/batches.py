@@ -70,7 +70,7 @@ def pad_prompts(prompts: Sequence[np.ndarray], rows: int, capacity: int) -> tupl
     """Returns (tokens [rows, T], lengths [rows]). A padding row has one token."""
     longest = max(_SIZES[platform()].shortest_prompt, *map(len, prompts))
     width = power_of_two(longest)
-    if platform() == "cpu" and 64 < longest <= width * 3 // 4:
+    if platform() == "cpu" and 64 < longest <= width * 3 // 4:  # finer steps where padding is dear
         width = width * 3 // 4
     tokens, lengths = np.zeros((rows, min(width, capacity)), np.int32), np.ones(rows, np.int32)
     for row, ids in enumerate(prompts):
@@ -97,4 +97,4 @@ def _most_rows(model: GPT2, request: Request, longest: int) -> int:
     row_bytes = 2 * config.n_layer * config.n_embd * model.dtype.itemsize * capacity(config, request, most, longest)
     copies = 1 if beams == 1 else 2 * beams  # reordering beams holds two caches
     fit = max(min(budget // row_bytes, most) // copies, 1)
-    return 1 << fit.bit_length() - 1
+    return 2 ** (fit.bit_length() - 1)  # rounded down, since a batch is padded up to a power of two

@@ -31,7 +31,7 @@ class _Structure:
     """A model's tree structure, hashed once."""
 
     def __init__(self, model: GPT2) -> None:
-        self.tree = jax.tree.structure(model)
+        self.tree: Any = jax.tree.structure(model)
         self._hash = hash(self.tree)
 
     def __hash__(self) -> int:

@@ -4,6 +4,7 @@ On a GPU a step is so short that each launch counts, and a data-dependent branch
 branch, rows that have ended go through it unchanged, and its bookkeeping is elementwise, which XLA fuses.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -66,15 +67,15 @@ class Choice(NamedTuple):
 
 
 def platform() -> str:
+    """The key into the tables of tuning constants."""
     return "cpu" if default_device().platform == "cpu" else "accelerator"
 
 
 def draw_keys(keys: jax.Array, prompt: jax.Array, sample: jax.Array, width: int) -> jax.Array:
     """keys [B], folded with each row's prompt and sample numbers and then with each step -> [B, width]."""
     fold = jax.vmap(jax.random.fold_in)
-    return jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)), (0, None))(
-        fold(fold(keys, prompt), sample), jnp.arange(width)
-    )
+    with_each_step = jax.vmap(jax.random.fold_in, in_axes=(None, 0))
+    return jax.vmap(lambda key: with_each_step(key, jnp.arange(width)))(fold(fold(keys, prompt), sample))
 
 
 def eos_ids(config: GPT2Config, sampling: Sampling) -> jax.Array:
@@ -181,6 +182,7 @@ def next_logits(model: GPT2, plan: Plan, rows: Rows, cache: KVCache) -> tuple[ja
 
 
 def step(model: GPT2, plan: Plan, state: tuple[Rows, KVCache]) -> tuple[Rows, KVCache]:
+    """One more token for each running row."""
     rows, cache = state
     logits, stepped = next_logits(model, plan, rows, cache)
     rows = record(plan, rows, choose(plan, rows, logits, model.backend))
@@ -200,9 +202,7 @@ def repeat_while[State](goes_on: Callable[[State], jax.Array], body: Callable[[S
 def run(model: GPT2, plan: Plan, rows: Rows, cache: KVCache, steps: int | None = None) -> tuple[Rows, KVCache]:
     """From rows that have their first token, takes `steps` steps, or with None as many as end every row."""
 
-    def body(state: tuple[Rows, KVCache]) -> tuple[Rows, KVCache]:
-        return step(model, plan, state)
-
+    body = functools.partial(step, model, plan)
     if steps is None:
         rows, cache = repeat_while(lambda state: (state[0].output.finish_reason == RUNNING).any(), body, (rows, cache))
     else:

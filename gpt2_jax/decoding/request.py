@@ -59,7 +59,7 @@ def encode_prompts(config: GPT2Config, tokenizer: Tokenizer, prompts: Sequence[s
             raise ValueError(f"{name} must be a str, got {type(prompt).__name__}: for ids, call gpt2_jax.generate")
         if not prompt and config.bos_token_id is None:
             raise ValueError(f"{name} is empty, and this model has no BOS token to start from: give it some text")
-        ids = np.array(tokenizer.encode(prompt) or [config.bos_token_id], np.int32)
+        ids = np.array(tokenizer.encode(prompt) if prompt else [config.bos_token_id], np.int32)
         check_room(config, len(ids), new, name)
         check_ids(config, ids)
         encoded.append(ids)

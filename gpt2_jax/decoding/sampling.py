@@ -90,7 +90,7 @@ class Sampling:
             raise ValueError(f"do_sample must be True or False, got {self.do_sample!r}")
         if self.early_stopping not in (None, False, True, "never"):
             raise ValueError(f"early_stopping must be True, False or 'never', got {self.early_stopping!r}")
-        if self.beams > 1 and self.is_random and concrete(self.temperature):
+        if self.beams > 1 and self.is_random:
             raise ValueError(
                 f"num_beams={self.num_beams} cannot be combined with sampling: drop num_beams, or drop do_sample,"
                 f" {', '.join(_WARPERS)}"

@@ -38,7 +38,11 @@ class Stream(Iterator[str]):
                 return text
         raise StopIteration
 
-    def close(self) -> KVCache | None:
+    def close(self) -> None:
+        """Ends the stream, and frees its cache."""
+        self.take_cache()
+
+    def take_cache(self) -> KVCache | None:
         """Ends the stream. Returns its cache, if one survives, which holds all but the last of the ids so far."""
         self._outputs.close()
         decoding, self._source.decoding = self._source.decoding, None

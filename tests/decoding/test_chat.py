@@ -1,7 +1,7 @@
 import pytest
 
 from gpt2_jax.chat import Chat
-from gpt2_jax.decoding import batches
+from gpt2_jax.decoding import batches, engine
 
 # With only letters to say, and no end to its line, every reply is the full length and is valid text.
 OPTIONS = dict(max_new_tokens=5, frequency_penalty=0.5, bad_words_ids=[[id] for id in (0, 32, *range(43, 49))])
@@ -44,6 +44,21 @@ def test_an_abandoned_reply_counts_as_far_as_it_was_read(lm, pieces, steps_at_a_
     shown = "".join(next(abandoned) for _ in range(pieces))
     assert_as_uncached(lm, chat.reply("why"), turn("hi", shown) + turn("why"))
     assert list(abandoned) == []
+
+
+def test_an_interrupt_that_loses_the_cache_loses_no_text(lm, monkeypatch):
+    chat, run = Chat(lm, **OPTIONS), engine._run
+    stream = chat.reply("hi")
+    shown = next(stream)
+
+    def interrupted(*arguments):
+        run(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(engine, "_run", interrupted)
+        next(stream)
+    assert_as_uncached(lm, chat.reply("why"), turn("hi", shown) + turn("why"))
 
 
 def test_a_message_too_long_is_refused_and_loses_nothing(lm):
