@@ -2,6 +2,7 @@
 
 from pallas_kernels.attention import attention, packed_attention
 from pallas_kernels.decode_attention import decode_attention
+from pallas_kernels.elementwise import gelu, residual_add, softmax
 from pallas_kernels.embedding import embed
 from pallas_kernels.linear import linear
 from pallas_kernels.logprobs import token_logprobs
@@ -12,9 +13,12 @@ __all__ = [
     "attention",
     "decode_attention",
     "embed",
+    "gelu",
     "layer_norm",
     "linear",
     "packed_attention",
+    "residual_add",
     "sample",
+    "softmax",
     "token_logprobs",
 ]

@@ -14,12 +14,10 @@ def probabilities(
     """logits [B, V] -> the probabilities [B, V] that `sample` draws from. Every rule keeps or drops equals together."""
     logits = jnp.where(jnp.isnan(logits), -jnp.inf, logits)
     best = logits.max(-1, keepdims=True)
-    shifted = jnp.where((logits == best) & (best > -jnp.inf), 0, logits - jnp.nan_to_num(best))
-    if temperature is not None:
-        greedy = ~(_per_row(temperature) > 0)
-        first_best = jnp.arange(logits.shape[-1]) == logits.argmax(-1, keepdims=True)
-        shifted = jnp.where(greedy, jnp.where(first_best, 0, -jnp.inf), shifted / _per_row(temperature))
-    weights = jnp.where(logits > -jnp.inf, jnp.exp(shifted), 0)  # the likeliest token weighs 1
+    divisor = 1 if temperature is None else _per_row(temperature)
+    weights = jnp.where(logits > -jnp.inf, jnp.exp((logits - best) / divisor), 0)  # the likeliest token weighs 1
+    first_best = jnp.arange(logits.shape[-1]) == logits.argmax(-1, keepdims=True)
+    weights = jnp.where((divisor > 0) & jnp.isfinite(best), weights, first_best)
     if top_k is not None:
         k = _per_row(top_k)
         weights = jnp.where((k <= 0) | _leading(logits, jnp.ones_like(logits), k), weights, 0)

@@ -1,0 +1,204 @@
+"""The head's matmul with an online log-softmax as its epilogue: the logits never leave the registers.
+
+A block takes 128 rows and walks along the vocabulary. One warpgroup streams both operands through a ring of
+shared-memory stages. Two others multiply 64 rows each, and fold every tile of logits into three numbers a row. They
+meet only at the ring, so one can fold while the other multiplies.
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import mosaic
+from pallas_kernels.backend import sm_count
+from pallas_kernels.mosaic import LOG2_E, PER_ROW, TILE, Ref, along_rows
+
+_CONSUMERS = 2
+_DEPTH = 64  # columns of both operands in a stage: one 128-byte swizzle
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    rows: int = 64  # of one consumer
+    tokens: int = 256  # of the vocabulary, in one tile
+    stages: int = 4
+    cluster: int = 2  # blocks that fetch each tile of the head from L2 once between them
+    splits: int | None = None  # blocks that share the vocabulary of one row; None fills the card
+
+
+class _Ring(NamedTuple):
+    hidden_smem: Ref  # [stages, consumers * rows, _DEPTH]
+    head_smem: Ref  # [stages, tokens, _DEPTH]
+    loaded: Ref  # a barrier a stage: both copies have landed
+    released: Ref  # a barrier a stage: every consumer in the cluster is done with it
+
+
+class _Running(NamedTuple):
+    """What a row's logits so far come to."""
+
+    best: jax.Array
+    total: jax.Array  # of exp(logit - best)
+    picked: jax.Array  # the target's logit, or 0 until it comes
+
+
+def unsupported(head: jax.Array) -> str | None:
+    if head.shape[0] % 64 or head.shape[1] % _DEPTH:
+        return f"both sides of the head must be multiples of 64, not {list(head.shape)}"
+    return mosaic.unsupported_dtype(mosaic.HALF_FLOATS, head.dtype)
+
+
+def token_logprobs(
+    hidden: jax.Array,
+    head: jax.Array,
+    targets: jax.Array,
+    *,
+    vocab_size: int,
+    interpret: bool,
+    tuning: Tuning = Tuning(),
+) -> tuple[jax.Array, jax.Array]:
+    """hidden [N, width], head [padded vocabulary, width] and targets [N] -> (logprobs [N], is_greedy [N])."""
+    count, block_rows = len(hidden), _CONSUMERS * tuning.rows
+    cluster = tuning.cluster if count > block_rows else 1
+    padding = -count % (cluster * block_rows)
+    tokens = min(tuning.tokens, len(head))
+    splits = tuning.splits or _fastest_splits((count + padding) // block_rows, pl.cdiv(vocab_size, tokens))
+    tuning = dataclasses.replace(tuning, tokens=tokens, cluster=cluster, splits=splits)
+    padded = jnp.pad(hidden, ((0, padding), (0, 0))), head, jnp.pad(targets, (0, padding))
+    best, total, picked = (part[:, :count] for part in _launch(*padded, vocab_size, splits, tuning, interpret))
+
+    overall = best.max(0)
+    shifted = jnp.where((targets >= 0) & (targets < vocab_size), picked.sum(0) - overall, jnp.nan)
+    return shifted - jnp.log((total * jnp.exp(best - overall)).sum(0)), shifted == 0
+
+
+def _fastest_splits(row_blocks: int, tiles: int) -> int:
+    """Few rows leave multiprocessors idle unless they share out the vocabulary. Starting a block costs about a tile."""
+    return min(range(1, tiles + 1), key=lambda n: pl.cdiv(row_blocks * n, sm_count()) * (pl.cdiv(tiles, n) + 1))
+
+
+def _launch(
+    hidden: jax.Array,
+    head: jax.Array,
+    targets: jax.Array,
+    vocab_size: int,
+    splits: int,
+    tuning: Tuning,
+    interpret: bool,
+) -> tuple[jax.Array, ...]:
+    """Returns the fields of `_Running`, each [splits, N]."""
+    count, width = hidden.shape
+    block_rows, tiles, steps = _CONSUMERS * tuning.rows, pl.cdiv(vocab_size, tuning.tokens), width // _DEPTH
+    clustered = tuning.cluster > 1
+
+    def body(hidden_gmem: Ref, head_gmem: Ref, targets_gmem: Ref, *refs: Ref) -> None:
+        outputs, ring = refs[:3], _Ring(*refs[3:])
+        block = lax.axis_index("rows") * tuning.cluster + (lax.axis_index("peer") if clustered else 0)
+        split, role = lax.axis_index("split"), lax.axis_index("warpgroup")
+        first, end = mosaic.div(split * tiles, splits), mosaic.div((split + 1) * tiles, splits)
+
+        def consume() -> None:
+            rows = pl.ds(block * block_rows + role * tuning.rows, tuning.rows)
+            wanted = plgpu.load(targets_gmem.at[rows], layout=PER_ROW, optimized=False)
+
+            def one_tile(tile: jax.Array, running: _Running, *, ragged: bool) -> _Running:
+                logits = _multiply(ring, role, (tile - first) * steps, steps, tuning)
+                columns = plgpu.broadcasted_iota(jnp.int32, logits.shape, 1, layout=TILE)
+                if ragged:
+                    logits = jnp.where(columns < vocab_size % tuning.tokens, logits, -jnp.inf)
+                return _fold(running, logits, columns == along_rows(wanted - tile * tuning.tokens, logits.shape))
+
+            running = _Running(*(mosaic.filled((tuning.rows,), start, PER_ROW) for start in (-jnp.inf, 0, 0)))
+            # Only the vocabulary's last tile can hold padding, so only it pays for a mask.
+            whole = jnp.minimum(end, vocab_size // tuning.tokens)
+            running = lax.fori_loop(first, whole, functools.partial(one_tile, ragged=False), running)
+            if vocab_size % tuning.tokens:
+                running = lax.fori_loop(whole, end, functools.partial(one_tile, ragged=True), running)
+            for out_gmem, value in zip(outputs, running, strict=True):
+                out_gmem[split, rows] = value
+
+        produce = functools.partial(_stream, ring, hidden_gmem, head_gmem, block * block_rows, first, end, tuning)
+        mosaic.specialise(_CONSUMERS, produce, consume)
+
+    barrier = functools.partial(plgpu.ClusterBarrier, collective_axes=("peer",)) if clustered else plgpu.Barrier
+    return mosaic.launch(
+        body,
+        name="token_logprobs",
+        interpret=interpret,
+        params={"approx_math": True},
+        out_type=[jax.ShapeDtypeStruct((splits, count), jnp.float32)] * 3,
+        scratch_types=_Ring(
+            mosaic.swizzled((tuning.stages, block_rows, _DEPTH), hidden.dtype),
+            mosaic.swizzled((tuning.stages, tuning.tokens, _DEPTH), head.dtype),
+            plgpu.Barrier(num_arrivals=2, num_barriers=tuning.stages),
+            barrier(num_arrivals=_CONSUMERS, num_barriers=tuning.stages),
+        ),
+        # Rows vary fastest, so the blocks that run together read the same part of the head.
+        grid=(splits, count // (block_rows * tuning.cluster)),
+        grid_names=("split", "rows"),
+        cluster=(tuning.cluster,) * clustered,
+        cluster_names=("peer",) * clustered,
+        num_threads=_CONSUMERS + 1,
+        thread_name="warpgroup",
+    )(hidden, head, targets)
+
+
+def _stream(
+    ring: _Ring, hidden_gmem: Ref, head_gmem: Ref, row: jax.Array, first: jax.Array, end: jax.Array, tuning: Tuning
+) -> None:
+    """The producer: copies the operands of tiles `first` up to `end`, each stage as soon as it is released."""
+    steps = head_gmem.shape[1] // _DEPTH
+    total = (end - first) * steps
+
+    @pl.loop(0, total)
+    def _(step: jax.Array) -> None:
+        stage = mosaic.rem(step, tuning.stages)
+        tokens = pl.ds((first + mosaic.div(step, steps)) * tuning.tokens, tuning.tokens)
+        depth = pl.ds(mosaic.rem(step, steps) * _DEPTH, _DEPTH)
+        pl.when(step >= tuning.stages)(lambda: plgpu.barrier_wait(ring.released.at[stage]))
+        rows = pl.ds(row, _CONSUMERS * tuning.rows)
+        plgpu.copy_gmem_to_smem(hidden_gmem.at[rows, depth], ring.hidden_smem.at[stage], ring.loaded.at[stage])
+        plgpu.copy_gmem_to_smem(
+            *(head_gmem.at[tokens, depth], ring.head_smem.at[stage], ring.loaded.at[stage]),
+            collective_axes="peer" if tuning.cluster > 1 else None,
+        )
+
+    # A block must outlive its peer's last arrivals on its barriers.
+    @pl.loop(0, jnp.minimum(total, tuning.stages))
+    def _(stage: jax.Array) -> None:
+        plgpu.barrier_wait(ring.released.at[stage])
+
+
+def _multiply(ring: _Ring, consumer: jax.Array, start: jax.Array, steps: int, tuning: Tuning) -> jax.Array:
+    """One consumer's tile of logits [rows, tokens], from the ring's steps `start` up to `start + steps`."""
+    rows = pl.ds(consumer * tuning.rows, tuning.rows)
+
+    def release(step: jax.Array) -> None:
+        plgpu.barrier_arrive(ring.released.at[mosaic.rem(step, tuning.stages)])
+
+    def accumulate(acc: Ref) -> jax.Array:
+        @pl.loop(start, start + steps)
+        def _(step: jax.Array) -> None:
+            stage = mosaic.rem(step, tuning.stages)
+            plgpu.barrier_wait(ring.loaded.at[stage])
+            plgpu.wgmma(acc, ring.hidden_smem.at[stage, rows], ring.head_smem.at[stage].transpose((1, 0)))
+            plgpu.wgmma_wait(1)  # this product runs on, but the one before has read its stage
+            pl.when(step > start)(lambda: release(step - 1))
+
+        return acc[...]
+
+    logits = pl.run_scoped(accumulate, plgpu.ACC((tuning.rows, tuning.tokens), jnp.float32))
+    release(start + steps - 1)
+    return logits
+
+
+def _fold(running: _Running, logits: jax.Array, is_target: jax.Array) -> _Running:
+    best = jnp.maximum(running.best, logits.max(1))
+    added = jnp.exp2((logits - along_rows(best, logits.shape)) * LOG2_E).sum(1)
+    total = running.total * jnp.exp2((running.best - best) * LOG2_E) + added
+    return _Running(best, total, running.picked + jnp.where(is_target, logits, 0).sum(1))
