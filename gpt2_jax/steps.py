@@ -1,14 +1,34 @@
 """The model against a cache: many tokens at once (prefill), or one a row (a decode step)."""
 
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 import pallas_kernels as ops
+from gpt2_jax import persistent
 from gpt2_jax.cache import KVCache
 from gpt2_jax.inputs import concrete, token_batch
 from gpt2_jax.model import GPT2
+from pallas_kernels.backend import Preferred
+from pallas_kernels.decode_step import Stack
+
+
+class Prediction(NamedTuple):
+    """What the model says of each row's next token. XLA computes only the fields that are used."""
+
+    logits: jax.Array  # [B, vocab_size]
+    normaliser: jax.Array  # [B]: their log-sum-exp
+    best: jax.Array  # [B]: the first id with the largest logit
+    best_logprob: jax.Array  # [B]
+    timed_out: Any = False  # the persistent kernel gave up, and the rest is garbage
+
+    @classmethod
+    def from_logits(cls, logits: jax.Array) -> "Prediction":
+        normaliser = jax.nn.logsumexp(logits, axis=1)
+        return cls(logits, normaliser, jax.lax.argmax(logits, 1, jnp.int32), logits.max(1) - normaliser)
 
 
 def prefill(
@@ -32,7 +52,12 @@ def decode_step(model: GPT2, token: ArrayLike, cache: KVCache, *, donate: bool =
         raise ValueError(f"token must have shape [batch], one id for each row, got {ids.shape}")
     tokens, _ = token_batch(model.config, ids[:, None], None)
     cache.check_fits(model, tokens.shape[0], 1)
-    return _ADVANCE[donate](model, tokens[:, 0], cache)
+    # Inside a caller's jit, stacking the parameters for one step would cost more than the persistent kernel saves.
+    stack = persistent.stack_for(model, len(tokens), cache) if concrete(model.head, tokens, cache) else None
+    logits, timed_out, cache = _STEP[donate](model, stack, tokens[:, 0], cache)
+    if stack is not None and concrete(timed_out) and timed_out:
+        raise TimeoutError(persistent.TIMED_OUT)
+    return logits, cache
 
 
 def fill(
@@ -66,17 +91,21 @@ def fill(
     x = model.transform(tokens, start, lengths, attend)
     last = jnp.take_along_axis(x, lengths[:, None, None] - 1, axis=1)[:, 0]
     valid = (lengths > 0) & (total <= cache.max_length)
-    return model.logits(model.ln_f(jnp.where(valid[:, None], last, jnp.nan))), KVCache(keys, values, total)
+    return model.logits(model.ln_f(jnp.where(valid[:, None], last, jnp.nan))), cache.holding(keys, values, total)
 
 
-def advance(model: GPT2, token: jax.Array, cache: KVCache) -> tuple[jax.Array, KVCache]:
-    """`decode_step` without its checks or its jit."""
-    keys, values = cache.keys, cache.values
+def advance(model: GPT2, stack: Stack | None, token: jax.Array, cache: KVCache) -> tuple[Prediction, KVCache]:
+    """`decode_step` without its checks or its jit: one kernel if there is a `stack`, and otherwise an op at a time."""
+    if stack is not None:
+        step = persistent.step(model, stack, token, cache)
+        prediction = Prediction(step.logits, step.normaliser, step.token, step.logprob, step.timed_out)
+        return prediction, cache.holding(step.keys, step.values, cache.lengths + 1)
+    keys, values, slots = cache.keys, cache.values, cache.next_slots()
 
     def attend(layer: int, qkv: jax.Array) -> jax.Array:
         nonlocal keys, values
         out, keys, values = ops.decode_attention(
-            *(qkv[:, 0].astype(keys.dtype), keys, values, cache.lengths),
+            *(qkv[:, 0].astype(keys.dtype), keys, values, slots),
             layer=layer,
             window=model.window,
             scale=model.config.attention_scale(layer),
@@ -84,9 +113,17 @@ def advance(model: GPT2, token: jax.Array, cache: KVCache) -> tuple[jax.Array, K
         )
         return out[:, None].astype(qkv.dtype)
 
-    x = model.transform(token[:, None], cache.lengths, jnp.ones_like(token), attend)
-    return model.logits(model.ln_f(x[:, 0])), KVCache(keys, values, cache.lengths + 1)
+    hidden = model.ln_f(model.transform(token[:, None], cache.lengths, jnp.ones_like(token), attend)[:, 0])
+    vocab_size, backend = model.config.vocab_size, Preferred(model.backend)
+    best, logprob = ops.greedy_token(hidden, model.head, vocab_size=vocab_size, backend=backend)
+    prediction = Prediction.from_logits(model.logits(hidden))._replace(best=best, best_logprob=logprob)
+    return prediction, cache.holding(keys, values, cache.lengths + 1)
+
+
+def _step(model: GPT2, stack: Stack | None, token: jax.Array, cache: KVCache) -> tuple[jax.Array, Any, KVCache]:
+    prediction, cache = advance(model, stack, token, cache)
+    return jnp.where(prediction.timed_out, jnp.nan, prediction.logits), prediction.timed_out, cache
 
 
 _FILL = {False: jax.jit(fill), True: jax.jit(fill, donate_argnames="cache")}
-_ADVANCE = {False: jax.jit(advance), True: jax.jit(advance, donate_argnames="cache")}
+_STEP = {False: jax.jit(_step), True: jax.jit(_step, donate_argnames="cache")}

@@ -2,18 +2,21 @@
 
 from pallas_kernels.attention import attention, packed_attention
 from pallas_kernels.decode_attention import decode_attention
+from pallas_kernels.decode_step import decode_step
 from pallas_kernels.elementwise import gelu, residual_add, softmax
 from pallas_kernels.embedding import embed
 from pallas_kernels.linear import linear
-from pallas_kernels.logprobs import token_logprobs
+from pallas_kernels.logprobs import greedy_token, token_logprobs
 from pallas_kernels.norm import layer_norm
 from pallas_kernels.sampling import sample
 
 __all__ = [
     "attention",
     "decode_attention",
+    "decode_step",
     "embed",
     "gelu",
+    "greedy_token",
     "layer_norm",
     "linear",
     "packed_attention",

@@ -46,14 +46,16 @@ def swizzled(shape: Sequence[int], dtype: DTypeLike) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
-def along_rows(per_row: jax.Array, shape: Sequence[int]) -> jax.Array:
-    """[rows] -> [rows, columns]."""
-    return lax.broadcast_in_dim(per_row, shape, (0,))
+def along_rows(per_row: jax.Array, shape: Sequence[int], layout: Any = None) -> jax.Array:
+    """[rows] -> [rows, columns]. A kernel that is lowered without layout inference must name the result's."""
+    result = lax.broadcast_in_dim(per_row, shape, (0,))
+    return result if layout is None else plgpu.layout_cast(result, layout)
 
 
-def along_columns(per_column: jax.Array, shape: Sequence[int]) -> jax.Array:
+def along_columns(per_column: jax.Array, shape: Sequence[int], layout: Any = None) -> jax.Array:
     """[columns] -> [rows, columns]."""
-    return lax.broadcast_in_dim(per_column, shape, (1,))
+    result = lax.broadcast_in_dim(per_column, shape, (1,))
+    return result if layout is None else plgpu.layout_cast(result, layout)
 
 
 def filled(shape: Sequence[int], value: float, layout: Any, dtype: DTypeLike = jnp.float32) -> jax.Array:
@@ -108,6 +110,14 @@ def load(ref: Ref, layout: Any) -> jax.Array:
     """Reads global or unswizzled shared memory into float32 registers."""
     # `optimized` would insist on a proof that there are no bank conflicts, which only swizzled tiles have.
     return plgpu.load(ref, layout=layout, optimized=False).astype(jnp.float32)
+
+
+def store(ref: Ref, value: jax.Array) -> None:
+    """Writes to unswizzled shared memory. JAX 0.12 wants to be told that bank conflicts are acceptable."""
+    if jax.__version_info__ < (0, 12):
+        ref[...] = value
+    else:
+        plgpu.store(ref, value, optimized=False)
 
 
 # (producer, consumer) registers a thread, by the number of consumers. A block's threads share 65,536.

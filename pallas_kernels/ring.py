@@ -18,10 +18,9 @@ class Ring(NamedTuple):
     emptied: Ref
 
     @classmethod
-    def scratch(cls, smem: Any, *, readers: int) -> "Ring":
-        """The scratch types of a ring over `smem`, a `plgpu.SMEM` whose first axis is the stages."""
-        stages = smem.shape[0]
-        return cls(smem, plgpu.Barrier(num_barriers=stages), plgpu.Barrier(num_arrivals=readers, num_barriers=stages))
+    def scratch(cls, smem: Any, *, readers: int, copies: int = 1) -> "Ring":
+        """The scratch types of a ring over `smem`, a `plgpu.SMEM` [stages, ...], filled by `copies` TMAs a step."""
+        return cls(smem, *(plgpu.Barrier(num_arrivals=n, num_barriers=smem.shape[0]) for n in (copies, readers)))
 
     def _slot(self, step: jax.Array) -> jax.Array:
         return rem(step, self.smem.shape[0])
@@ -32,9 +31,11 @@ class Ring(NamedTuple):
         pl.when(step >= self.smem.shape[0])(lambda: plgpu.barrier_wait(self.emptied.at[slot]))
         return self.smem.at[slot]
 
-    def load(self, step: jax.Array, source: Ref) -> None:
-        """The producer starts to fill the step's slot from global memory."""
-        plgpu.copy_gmem_to_smem(source, self.claim(step), self.filled.at[self._slot(step)])
+    def load(self, step: jax.Array, *sources: Ref) -> None:
+        """The producer starts to fill the step's slot from global memory. Several sources go along its first axis."""
+        smem, filled = self.claim(step), self.filled.at[self._slot(step)]
+        for index, source in enumerate(sources):
+            plgpu.copy_gmem_to_smem(source, smem if len(sources) == 1 else smem.at[index], filled)
 
     def publish(self, step: jax.Array) -> None:
         """The producer hands over a slot that it claimed and filled by itself."""

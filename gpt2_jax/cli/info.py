@@ -61,7 +61,7 @@ def _choices(model: "GPT2", batch_size: int) -> dict[str, list["Choice"]]:
     import jax
     import jax.numpy as jnp
 
-    from gpt2_jax import steps
+    from gpt2_jax import persistent, steps
     from gpt2_jax.cache import KVCache
     from gpt2_jax.scoring import score_tokens
     from pallas_kernels import sample
@@ -73,7 +73,8 @@ def _choices(model: "GPT2", batch_size: int) -> dict[str, list["Choice"]]:
         with record_choices() as choices["prefill"]:
             logits, cache = steps.fill(model, tokens, KVCache.create(model, batch_size), lengths, empty=True)
         with record_choices() as choices["decode"]:
-            steps.advance(model, sample(logits, keys, top_p=0.9, backend=Preferred(model.backend)), cache)
+            stack = persistent.stack_for(model, batch_size, cache)
+            steps.advance(model, stack, sample(logits, keys, top_p=0.9, backend=Preferred(model.backend)), cache)
         with record_choices() as choices["score"]:
             score_tokens(model, jnp.zeros((batch_size, model.config.n_positions), jnp.int32))
 

@@ -9,13 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from gpt2_jax import persistent
 from gpt2_jax.cache import KVCache
 from gpt2_jax.config import GPT2Config
 from gpt2_jax.decoding import beams, loop, rules
 from gpt2_jax.decoding.sampling import Sampling, check_integer
+from gpt2_jax.decoding.stops import FinishReason
 from gpt2_jax.inputs import concrete, token_batch
 from gpt2_jax.model import GPT2
-from gpt2_jax.steps import fill
+from gpt2_jax.steps import Prediction, fill
+from pallas_kernels.decode_step import Stack
 
 _GREEDY = Sampling()
 
@@ -64,7 +67,8 @@ def generate(
         raise ValueError("sampling needs a key: pass key=jax.random.key(seed)")
     if key is not None:
         _check_key(key, len(tokens))
-    return _GENERATE[donate](model, tokens, lengths, sampling, key, cache, max_new_tokens)
+    stack = persistent.stack_for(model, len(tokens), cache)
+    return _checked(_GENERATE[donate](model, stack, tokens, lengths, sampling, key, cache, max_new_tokens), stack)
 
 
 def beam_search(
@@ -90,7 +94,8 @@ def beam_search(
     if sampling.is_random:
         raise ValueError("beam_search cannot sample: call generate")
     reusable = donate and sampling.returned == 1  # otherwise the cache that comes back has another shape
-    return _BEAM_SEARCH[reusable](model, tokens, lengths, sampling, cache, max_new_tokens)
+    stack = persistent.stack_for(model, len(tokens) * sampling.beams, cache)
+    return _checked(_BEAM_SEARCH[reusable](model, stack, tokens, lengths, sampling, cache, max_new_tokens), stack)
 
 
 def with_options(sampling: Sampling, options: dict[str, Any], also_known: tuple[str, ...] = ()) -> Sampling:
@@ -135,6 +140,13 @@ def _check(
     return ids, counts
 
 
+def _checked(generation: Generation, stack: Stack | None) -> Generation:
+    reasons = generation.finish_reason
+    if stack is not None and concrete(reasons) and FinishReason.TIMED_OUT in np.asarray(reasons):
+        raise TimeoutError(persistent.TIMED_OUT)
+    return generation
+
+
 def _check_key(key: Any, batch: int) -> None:
     dtype, shape = getattr(key, "dtype", np.dtype(object)), np.shape(key)
     typed = jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape in ((), (batch,))
@@ -163,6 +175,7 @@ def _prefill(
 
 def _generate(
     model: GPT2,
+    stack: Stack | None,
     tokens: jax.Array,
     lengths: jax.Array,
     sampling: Sampling,
@@ -173,15 +186,21 @@ def _generate(
     plan, rows, logits, cache = _prefill(model, tokens, lengths, sampling, cache, max_new_tokens)
     if sampling.samples:
         plan = plan._replace(keys=_draw_keys(key, len(tokens), max_new_tokens))
-    rows = loop.record(plan, rows, loop.choose(plan, rows, logits, model.backend))
-    rows, cache = loop.run(model, plan, rows, cache)
+    rows = loop.record(plan, rows, loop.choose(plan, rows, Prediction.from_logits(logits), model.backend))
+    rows, cache = loop.run(model, stack, plan, rows, cache)
     return Generation(**rows.output._asdict(), cache=cache)
 
 
 def _beam_search(
-    model: GPT2, tokens: jax.Array, lengths: jax.Array, sampling: Sampling, cache: KVCache | None, max_new_tokens: int
+    model: GPT2,
+    stack: Stack | None,
+    tokens: jax.Array,
+    lengths: jax.Array,
+    sampling: Sampling,
+    cache: KVCache | None,
+    max_new_tokens: int,
 ) -> Generation:
-    output, prompts = beams.search(model, *_prefill(model, tokens, lengths, sampling, cache, max_new_tokens))
+    output, prompts = beams.search(model, stack, *_prefill(model, tokens, lengths, sampling, cache, max_new_tokens))
     # A hypothesis's keys are overwritten once it leaves the beams. One prefill costs less than keeping them.
     _, cache = fill(model, output.tokens, prompts, jnp.maximum(output.lengths - 1, 0))
     return Generation(**output._asdict(), cache=cache.with_lengths(prompts.lengths + output.lengths - 1))

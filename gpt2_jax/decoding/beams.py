@@ -14,6 +14,7 @@ from gpt2_jax.decoding import loop
 from gpt2_jax.decoding.loop import Choice, Output, Plan, Rows
 from gpt2_jax.decoding.stops import RUNNING, FinishReason
 from gpt2_jax.model import GPT2
+from pallas_kernels.decode_step import Stack
 
 
 class _Search(NamedTuple):
@@ -23,9 +24,12 @@ class _Search(NamedTuple):
     finished_scores: jax.Array  # [B, K]: such sums over length ** length_penalty, best first
     is_open: jax.Array  # [B]: whether the finished hypotheses may still change
     cache: KVCache
+    timed_out: jax.Array
 
 
-def search(model: GPT2, plan: Plan, rows: Rows, logits: jax.Array, cache: KVCache) -> tuple[Output, KVCache]:
+def search(
+    model: GPT2, stack: Stack | None, plan: Plan, rows: Rows, logits: jax.Array, cache: KVCache
+) -> tuple[Output, KVCache]:
     """From B empty rows and their prompts' logits and cache, finds the best `num_return_sequences` for each.
 
     Returns them as B * num_return_sequences rows, best first, and a cache of those rows that holds only the prompts.
@@ -40,15 +44,20 @@ def search(model: GPT2, plan: Plan, rows: Rows, logits: jax.Array, cache: KVCach
         finished_scores=nothing,
         is_open=jnp.ones(batch, bool),
         cache=cache.take_rows(jnp.asarray(copies)),
+        timed_out=jnp.array(False),
     )
 
     def step(state: _Search) -> _Search:
-        logits, cache = loop.next_logits(model, _for_copies(plan, width), state.beams, state.cache)
-        return _extend(plan, state._replace(cache=cache), logits)
+        prediction, cache = loop.predict(model, stack, _for_copies(plan, width), state.beams, state.cache)
+        state = state._replace(cache=cache, timed_out=state.timed_out | prediction.timed_out)
+        return _extend(plan, state, prediction.logits)
 
-    state = loop.repeat_while(lambda state: state.is_open.any(), step, _extend(plan, state, logits[copies]))
+    state = _extend(plan, state, logits[copies])
+    state = loop.repeat_while(lambda state: state.is_open.any() & ~state.timed_out, step, state)
+    reasons = jnp.where(state.timed_out, FinishReason.TIMED_OUT.value, state.finished.finish_reason)
     best = _flat(jnp.tile(jnp.arange(plan.sampling.returned), (batch, 1)), width)
-    return _take(state.finished, best), state.cache.take_rows(best).with_lengths(plan.prompt_end[best // width])
+    output = _take(state.finished._replace(finish_reason=reasons), best)
+    return output, state.cache.take_rows(best).with_lengths(plan.prompt_end[best // width])
 
 
 def _extend(plan: Plan, state: _Search, logits: jax.Array) -> _Search:
@@ -70,7 +79,8 @@ def _extend(plan: Plan, state: _Search, logits: jax.Array) -> _Search:
 
     is_open = state.is_open & _may_improve(plan, beam_scores[:, :1], finished_scores[:, -1:], length)[:, 0]
     cache = state.cache.take_rows(parents[kept])
-    return _Search(_take(candidates, kept), beam_scores, _take(both, source), finished_scores, is_open, cache)
+    finished = _take(both, source)
+    return _Search(_take(candidates, kept), beam_scores, finished, finished_scores, is_open, cache, state.timed_out)
 
 
 def _candidates(plan: Plan, state: _Search, logits: jax.Array) -> tuple[jax.Array, jax.Array, Rows]:

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from gpt2_jax import persistent
 from gpt2_jax.cache import KVCache
 from gpt2_jax.config import GPT2Config
 from gpt2_jax.decoding import batches, beams, loop
@@ -23,8 +24,9 @@ from gpt2_jax.decoding.request import Request
 from gpt2_jax.decoding.sampling import pack_newest_first, power_of_two
 from gpt2_jax.decoding.stops import Spelling, StopStrings, spell
 from gpt2_jax.model import GPT2
-from gpt2_jax.steps import fill
+from gpt2_jax.steps import Prediction, fill
 from gpt2_jax.tokenizer import Tokenizer
+from pallas_kernels.decode_step import Stack
 
 
 class _Structure:
@@ -58,13 +60,14 @@ class Decoding:
     """A batch in progress on the device. It belongs to one call, so threads share nothing that changes."""
 
     model: FlatModel
+    stack: Stack | None
     plan: Plan
     rows: Rows
     cache: KVCache
 
     def run(self, steps: int | None = None) -> Output:
         """Dispatches `steps` steps, or with None all that are left. The result outlives later calls."""
-        self.rows, self.cache = _run(self.model, self.plan, self.rows, self.cache, steps)
+        self.rows, self.cache = _run(self.model, self.stack, self.plan, self.rows, self.cache, steps)
         return self.rows.output
 
 
@@ -79,14 +82,16 @@ class Engine:
         if request.sampling.beams == 1:
             return jax.device_get(self.start(request, jobs).run())
         model = self._flat_model()
-        return jax.device_get(_search(model, *self._prefill(model, request, jobs, None, 0)))
+        batch, stop_strings, logits, cache = self._prefill(model, request, jobs, None, 0)
+        stack = persistent.stack_for(self.model, len(logits) * request.sampling.beams, cache)
+        return jax.device_get(_search(model, stack, batch, stop_strings, logits, cache))
 
     def start(self, request: Request, jobs: Sequence[Job], cache: KVCache | None = None, cached: int = 0) -> Decoding:
         """Dispatches the prefill and the first token. A `cache` holds each job's first `cached` ids, and is used up."""
         model = self._flat_model()
         batch, stop_strings, logits, cache = self._prefill(model, request, jobs, cache, cached)
         plan, rows = _first_token(self.model.config, self.model.backend, batch, stop_strings, logits, cache.lengths)
-        return Decoding(model, plan, rows, cache)
+        return Decoding(model, persistent.stack_for(self.model, len(logits), cache), plan, rows, cache)
 
     def _prefill(
         self, model: FlatModel, request: Request, jobs: Sequence[Job], cache: KVCache | None, cached: int
@@ -137,16 +142,21 @@ def _first_token(
     config: GPT2Config, backend: str, batch: Batch, stop_strings: Any, logits: jax.Array, prompt_end: jax.Array
 ) -> tuple[Plan, Rows]:
     plan, rows = _prepare(config, batch, stop_strings, prompt_end)
+    rows = loop.record(plan, rows, loop.choose(plan, rows, Prediction.from_logits(logits), backend))
     # Adding nothing gives the plan a buffer of its own: the cache's is about to be donated.
-    return plan._replace(prompt_end=prompt_end + 0), loop.record(plan, rows, loop.choose(plan, rows, logits, backend))
+    return plan._replace(prompt_end=prompt_end + 0), rows
 
 
 @functools.partial(jax.jit, static_argnames="steps", donate_argnames="cache")
-def _run(flat: FlatModel, plan: Plan, rows: Rows, cache: KVCache, steps: int | None) -> tuple[Rows, KVCache]:
-    return loop.run(flat.build(), plan, rows, cache, steps)
+def _run(
+    flat: FlatModel, stack: Stack | None, plan: Plan, rows: Rows, cache: KVCache, steps: int | None
+) -> tuple[Rows, KVCache]:
+    return loop.run(flat.build(), stack, plan, rows, cache, steps)
 
 
 @jax.jit
-def _search(flat: FlatModel, batch: Batch, stop_strings: Any, logits: jax.Array, cache: KVCache) -> Output:
+def _search(
+    flat: FlatModel, stack: Stack | None, batch: Batch, stop_strings: Any, logits: jax.Array, cache: KVCache
+) -> Output:
     model = flat.build()
-    return beams.search(model, *_prepare(model.config, batch, stop_strings, cache.lengths), logits, cache)[0]
+    return beams.search(model, stack, *_prepare(model.config, batch, stop_strings, cache.lengths), logits, cache)[0]

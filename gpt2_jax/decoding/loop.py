@@ -18,8 +18,9 @@ from gpt2_jax.decoding import rules
 from gpt2_jax.decoding.sampling import PAD, Sampling
 from gpt2_jax.decoding.stops import RUNNING, FinishReason, StopStrings
 from gpt2_jax.model import GPT2
-from gpt2_jax.steps import advance
+from gpt2_jax.steps import Prediction, advance
 from pallas_kernels.backend import Preferred, default_device
+from pallas_kernels.decode_step import Stack
 
 # Steps between two looks at whether every row has ended. Up to one fewer than this are wasted at the end.
 STEPS_PER_CHECK = {"cpu": 1, "accelerator": 8}
@@ -64,6 +65,7 @@ class Choice(NamedTuple):
     allowed: Any  # False where the rules left no token
     top_tokens: Any
     top_logprobs: Any
+    timed_out: Any = False
 
 
 def platform() -> str:
@@ -114,9 +116,13 @@ def likeliest(plan: Plan, logprobs: jax.Array) -> tuple[Any, Any]:
     return ids, values
 
 
-def choose(plan: Plan, rows: Rows, logits: jax.Array, backend: str) -> Choice:
-    """Picks each row's next token from logits [B, V]."""
+def choose(plan: Plan, rows: Rows, prediction: Prediction, backend: str) -> Choice:
+    """Picks each row's next token."""
+    logits, normaliser, best, best_logprob, timed_out = prediction
     sampling, scores = plan.sampling, apply_rules(plan, rows, logits)
+    top = likeliest(plan, logits - normaliser[:, None])
+    if scores is logits and not sampling.samples:  # the model's kernels have already chosen
+        return Choice(best, best_logprob, True, *top, timed_out)
     if sampling.samples:
         token = ops.sample(
             scores,
@@ -130,15 +136,14 @@ def choose(plan: Plan, rows: Rows, logits: jax.Array, backend: str) -> Choice:
     else:
         token = jax.lax.argmax(scores, 1, jnp.int32)
     allowed = True if scores is logits else _pick(scores, token) != -jnp.inf
-    normaliser = jax.nn.logsumexp(logits, axis=1)
-    return Choice(token, _pick(logits, token) - normaliser, allowed, *likeliest(plan, logits - normaliser[:, None]))
+    return Choice(token, _pick(logits, token) - normaliser, allowed, *top, timed_out)
 
 
 def record(plan: Plan, rows: Rows, choice: Choice) -> Rows:
     """Appends the choice to each row that is still running, and decides whether that ends it."""
     output, token = rows.output, choice.token
     running = output.finish_reason == RUNNING
-    grows = running & choice.allowed
+    grows = running & choice.allowed & jnp.logical_not(choice.timed_out)
     lengths = output.lengths + grows
     memory = rules.remember(plan.sampling, rows.memory, token)
 
@@ -152,6 +157,7 @@ def record(plan: Plan, rows: Rows, choice: Choice) -> Rows:
     reason = jnp.where(stopped, FinishReason.STOP.value, reason)
     reason = jnp.where((token[:, None] == plan.eos).any(1), FinishReason.EOS.value, reason)
     reason = jnp.where(choice.allowed, reason, FinishReason.BANNED.value)
+    reason = jnp.where(choice.timed_out, FinishReason.TIMED_OUT.value, reason)
 
     slot = grows[:, None] & (jnp.arange(output.tokens.shape[1]) == output.lengths[:, None])
 
@@ -176,16 +182,16 @@ def all_but_newest(plan: Plan, rows: Rows, cache: KVCache) -> KVCache:
     return cache.with_lengths(plan.prompt_end + rows.output.lengths - 1)
 
 
-def next_logits(model: GPT2, plan: Plan, rows: Rows, cache: KVCache) -> tuple[jax.Array, KVCache]:
+def predict(model: GPT2, stack: Stack | None, plan: Plan, rows: Rows, cache: KVCache) -> tuple[Prediction, KVCache]:
     """The one place where decoding runs the model."""
-    return advance(model, rows.token, all_but_newest(plan, rows, cache))
+    return advance(model, stack, rows.token, all_but_newest(plan, rows, cache))
 
 
-def step(model: GPT2, plan: Plan, state: tuple[Rows, KVCache]) -> tuple[Rows, KVCache]:
+def step(model: GPT2, stack: Stack | None, plan: Plan, state: tuple[Rows, KVCache]) -> tuple[Rows, KVCache]:
     """One more token for each running row."""
     rows, cache = state
-    logits, stepped = next_logits(model, plan, rows, cache)
-    rows = record(plan, rows, choose(plan, rows, logits, model.backend))
+    prediction, stepped = predict(model, stack, plan, rows, cache)
+    rows = record(plan, rows, choose(plan, rows, prediction, model.backend))
     return rows, stepped.with_lengths(cache.lengths)  # the loop need not maintain what `all_but_newest` derives
 
 
@@ -199,10 +205,11 @@ def repeat_while[State](goes_on: Callable[[State], jax.Array], body: Callable[[S
     return jax.lax.while_loop(goes_on, lambda state: repeat(body, state, STEPS_PER_CHECK[platform()]), state)
 
 
-def run(model: GPT2, plan: Plan, rows: Rows, cache: KVCache, steps: int | None = None) -> tuple[Rows, KVCache]:
+def run(
+    model: GPT2, stack: Stack | None, plan: Plan, rows: Rows, cache: KVCache, steps: int | None = None
+) -> tuple[Rows, KVCache]:
     """From rows that have their first token, takes `steps` steps, or with None as many as end every row."""
-
-    body = functools.partial(step, model, plan)
+    body = functools.partial(step, model, stack, plan)
     if steps is None:
         rows, cache = repeat_while(lambda state: (state[0].output.finish_reason == RUNNING).any(), body, (rows, cache))
     else:

@@ -21,6 +21,7 @@ class FinishReason(enum.IntEnum):
     STOP = 2  # a stop string, or one of stop_ids
     LENGTH = 3
     BANNED = 4  # the rules allowed no token
+    TIMED_OUT = 5  # the persistent kernel gave up. Only inside a caller's jit: elsewhere that raises.
 
 
 class Spelling(NamedTuple):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from gpt2_jax.decoding.loop import Output
 from gpt2_jax.decoding.stops import RUNNING, FinishReason
+from gpt2_jax.persistent import TIMED_OUT
 from gpt2_jax.tokenizer import Tokenizer
 
 
@@ -32,6 +33,8 @@ class Transcriber:
     def read(self, output: Output, row: int) -> str:
         """Takes in the row's tokens that are new since the last call. Returns the text that is now certain."""
         before, reason = self.completion, int(output.finish_reason[row])
+        if reason == FinishReason.TIMED_OUT:
+            raise TimeoutError(TIMED_OUT)
         new = row, slice(len(before.tokens), output.lengths[row])
         tokens = output.tokens[new].tolist()
         spoken = tokens[:-1] if reason == FinishReason.EOS else tokens

@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
 from pallas_kernels.backend import sm_count
-from pallas_kernels.decode_attention.softmax import HEAD, Partial
+from pallas_kernels.decode_attention.softmax import HEAD, Meeting, Partial
 from pallas_kernels.mosaic import Ref, div, rem
 
 
@@ -94,7 +94,7 @@ def decode_attention(
 
     def body(
         qkv_ref: Ref, cache_refs: list[Ref], lengths_ref: Ref, layer_ref: Ref, out_ref: Ref, weight_ref: Ref,
-        buffers: list[Ref], loaded: Ref,
+        buffers: list[Ref], loaded: Ref, meeting: Meeting,
     ) -> None:  # fmt: skip
         row, head, split = map(lax.axis_index, ("row", "head", "split"))
         length, index = lengths_ref[row], jnp.clip(layer_ref[0], 0, layers - 1)
@@ -112,7 +112,7 @@ def decode_attention(
             return q, Partial.of_new_token(q, new[1], new[2], split == 0)
 
         partial = _stream(start_from, caches, jnp.maximum(end - share, live_first), end, buffers, loaded)
-        out, log_weight = partial.merge()
+        out, log_weight = partial.merge(meeting)
         out_ref[row, head, split] = (out + jnp.where(has_room, 0.0, jnp.nan)).astype(out_ref.dtype)
         weight_ref[row, head, split] = log_weight
 
@@ -134,6 +134,7 @@ def decode_attention(
         scratch_types=[
             [plgpu.SMEM((config.stages, config.block_kv, dim), keys.dtype)] * 2,
             plgpu.Barrier(num_arrivals=2, num_barriers=config.stages),
+            Meeting.scratch(dim),
         ],
         grid=(batch, heads, splits),
         grid_names=("row", "head", "split"),

@@ -1,5 +1,7 @@
 """Token and position embedding: a block gathers and adds one token's two rows."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -18,10 +20,10 @@ def unsupported(tokens: jax.Array, token_table: jax.Array, position_table: jax.A
     return mosaic.unsupported_dtype(mosaic.FLOATS, token_table.dtype, position_table.dtype)
 
 
-def _table_row(table_ref: Ref, index: jax.Array, rows: int) -> jax.Array:
+def table_row(table_ref: Ref, index: jax.Array, rows: int, layout: Any) -> jax.Array:
     """Row `index` as float32 [1, width], or NaN if it is not among the first `rows`."""
     inside = jnp.clip(index, 0, rows - 1)
-    row = mosaic.load(table_ref.at[pl.ds(inside, 1)], block_layout(1, table_ref.shape[1])[1])
+    row = mosaic.load(table_ref.at[pl.ds(inside, 1)], layout)
     return row + jnp.where(index == inside, 0.0, jnp.nan)
 
 
@@ -36,11 +38,12 @@ def embed(
 ) -> jax.Array:
     """tokens, positions [...] and tables [rows, width] -> float32 [..., width]."""
     width = token_table.shape[1]
+    _, layout = block_layout(1, width)
 
     def body(tokens_ref: Ref, positions_ref: Ref, token_table_ref: Ref, position_table_ref: Ref, out_ref: Ref) -> None:
         i = lax.axis_index("token")
-        token = _table_row(token_table_ref, tokens_ref[i], vocab_size)
-        out_ref[pl.ds(i, 1)] = token + _table_row(position_table_ref, positions_ref[i], position_table.shape[0])
+        token = table_row(token_table_ref, tokens_ref[i], vocab_size, layout)
+        out_ref[pl.ds(i, 1)] = token + table_row(position_table_ref, positions_ref[i], len(position_table), layout)
 
     out = mosaic.launch(
         body,

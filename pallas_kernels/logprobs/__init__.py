@@ -1,4 +1,4 @@
-"""The log-probabilities of given tokens, straight from hidden states."""
+"""Log-probabilities, of given tokens or of the likeliest, straight from hidden states."""
 
 import jax
 import jax.numpy as jnp
@@ -22,18 +22,11 @@ def token_logprobs(
     Returns:
       The float32 log-probabilities [...], and booleans [...] that say where no token is likelier than the target.
     """
-    if head.ndim != 2 or hidden.shape[-1:] != head.shape[1:] or hidden.dtype != head.dtype or hidden.size == 0:
-        raise ValueError(
-            f"hidden must be [..., width], not empty, and head [rows, width], of one dtype, got"
-            f" {hidden.dtype}{list(hidden.shape)} and {head.dtype}{list(head.shape)}"
-        )
+    vocab_size = _check(hidden, head, vocab_size)
     if targets.shape != hidden.shape[:-1] or not jnp.issubdtype(targets.dtype, jnp.integer):
         raise ValueError(
             f"targets must be integers of shape {list(hidden.shape[:-1])}, got {targets.dtype}{list(targets.shape)}"
         )
-    vocab_size = len(head) if vocab_size is None else vocab_size
-    if not 0 < vocab_size <= len(head):
-        raise ValueError(f"vocab_size must be from 1 to the head's {len(head)} rows, got {vocab_size}")
     logprobs, is_greedy = dispatch(
         choose("token_logprobs", backend, unsupported=kernel.unsupported(head)),
         kernel.token_logprobs,
@@ -42,3 +35,30 @@ def token_logprobs(
         vocab_size=vocab_size,
     )
     return logprobs.reshape(targets.shape), is_greedy.reshape(targets.shape)
+
+
+def greedy_token(
+    hidden: jax.Array, head: jax.Array, *, vocab_size: int | None = None, backend: Backend = "auto"
+) -> tuple[jax.Array, jax.Array]:
+    """The first id [...] with the largest logit, and its log-probability. The arguments are `token_logprobs`'s."""
+    vocab_size = _check(hidden, head, vocab_size)
+    token, logprob = dispatch(
+        choose("greedy_token", backend, unsupported=kernel.unsupported(head)),
+        kernel.greedy_token,
+        reference.greedy_token,
+        *(hidden.reshape(-1, head.shape[1]), head),
+        vocab_size=vocab_size,
+    )
+    return token.reshape(hidden.shape[:-1]), logprob.reshape(hidden.shape[:-1])
+
+
+def _check(hidden: jax.Array, head: jax.Array, vocab_size: int | None) -> int:
+    if head.ndim != 2 or hidden.shape[-1:] != head.shape[1:] or hidden.dtype != head.dtype or hidden.size == 0:
+        raise ValueError(
+            f"hidden must be [..., width], not empty, and head [rows, width], of one dtype, got"
+            f" {hidden.dtype}{list(hidden.shape)} and {head.dtype}{list(head.shape)}"
+        )
+    vocab_size = len(head) if vocab_size is None else vocab_size
+    if not 0 < vocab_size <= len(head):
+        raise ValueError(f"vocab_size must be from 1 to the head's {len(head)} rows, got {vocab_size}")
+    return vocab_size

@@ -32,6 +32,9 @@ class Tuning:
     splits: int | None = None  # blocks that share the vocabulary of one row; None fills the card
 
 
+_TUNING = Tuning()
+
+
 class _Ring(NamedTuple):
     hidden_smem: Ref  # [stages, consumers * rows, _DEPTH]
     head_smem: Ref  # [stages, tokens, _DEPTH]
@@ -44,7 +47,7 @@ class _Running(NamedTuple):
 
     best: jax.Array
     total: jax.Array  # of exp(logit - best)
-    picked: jax.Array  # the target's logit, or 0 until it comes
+    picked: jax.Array  # the target's logit, or 0 until it comes; with no target, the first id that has the best
 
 
 def unsupported(head: jax.Array) -> str | None:
@@ -60,21 +63,38 @@ def token_logprobs(
     *,
     vocab_size: int,
     interpret: bool,
-    tuning: Tuning = Tuning(),
+    tuning: Tuning = _TUNING,
 ) -> tuple[jax.Array, jax.Array]:
     """hidden [N, width], head [padded vocabulary, width] and targets [N] -> (logprobs [N], is_greedy [N])."""
-    count, block_rows = len(hidden), _CONSUMERS * tuning.rows
-    cluster = tuning.cluster if count > block_rows else 1
-    padding = -count % (cluster * block_rows)
-    tokens = min(tuning.tokens, len(head))
-    splits = tuning.splits or _fastest_splits((count + padding) // block_rows, pl.cdiv(vocab_size, tokens))
-    tuning = dataclasses.replace(tuning, tokens=tokens, cluster=cluster, splits=splits)
-    padded = jnp.pad(hidden, ((0, padding), (0, 0))), head, jnp.pad(targets, (0, padding))
-    best, total, picked = (part[:, :count] for part in _launch(*padded, vocab_size, splits, tuning, interpret))
-
+    best, total, picked = _summarise(hidden, head, targets, vocab_size, tuning, interpret)
     overall = best.max(0)
     shifted = jnp.where((targets >= 0) & (targets < vocab_size), picked.sum(0) - overall, jnp.nan)
     return shifted - jnp.log((total * jnp.exp(best - overall)).sum(0)), shifted == 0
+
+
+def greedy_token(
+    hidden: jax.Array, head: jax.Array, *, vocab_size: int, interpret: bool, tuning: Tuning = _TUNING
+) -> tuple[jax.Array, jax.Array]:
+    """hidden [N, width] and head [padded vocabulary, width] -> (ids [N], logprobs [N])."""
+    best, total, picked = _summarise(hidden, head, None, vocab_size, tuning, interpret)
+    gap = best - best.max(0)
+    return jnp.where(gap < 0, jnp.inf, picked).min(0).astype(jnp.int32), -jnp.log((total * jnp.exp(gap)).sum(0))
+
+
+def _summarise(
+    hidden: jax.Array, head: jax.Array, targets: jax.Array | None, vocab_size: int, tuning: Tuning, interpret: bool
+) -> _Running:
+    """Fits the tuning to the shapes, and runs the kernel. Each field is [splits, N]."""
+    count, block_rows = len(hidden), _CONSUMERS * tuning.rows
+    cluster = tuning.cluster if count > block_rows else 1
+    multiple, tokens = cluster * block_rows, min(tuning.tokens, len(head))
+    splits = tuning.splits or _fastest_splits(pl.cdiv(count, multiple) * cluster, pl.cdiv(vocab_size, tokens))
+    tuning = dataclasses.replace(tuning, tokens=tokens, cluster=cluster, splits=splits)
+    hidden = mosaic.pad_to_multiples(hidden, multiple, 1)
+    targets = None if targets is None else mosaic.pad_to_multiples(targets, multiple)
+    return _Running(
+        *(part[:, :count] for part in _launch(hidden, head, targets, vocab_size, splits, tuning, interpret))
+    )
 
 
 def _fastest_splits(row_blocks: int, tiles: int) -> int:
@@ -85,7 +105,7 @@ def _fastest_splits(row_blocks: int, tiles: int) -> int:
 def _launch(
     hidden: jax.Array,
     head: jax.Array,
-    targets: jax.Array,
+    targets: jax.Array | None,
     vocab_size: int,
     splits: int,
     tuning: Tuning,
@@ -104,14 +124,14 @@ def _launch(
 
         def consume() -> None:
             rows = pl.ds(block * block_rows + role * tuning.rows, tuning.rows)
-            wanted = plgpu.load(targets_gmem.at[rows], layout=PER_ROW, optimized=False)
+            wanted = None if targets is None else plgpu.load(targets_gmem.at[rows], layout=PER_ROW, optimized=False)
 
             def one_tile(tile: jax.Array, running: _Running, *, ragged: bool) -> _Running:
                 logits = _multiply(ring, role, (tile - first) * steps, steps, tuning)
                 columns = plgpu.broadcasted_iota(jnp.int32, logits.shape, 1, layout=TILE)
                 if ragged:
                     logits = jnp.where(columns < vocab_size % tuning.tokens, logits, -jnp.inf)
-                return _fold(running, logits, columns == along_rows(wanted - tile * tuning.tokens, logits.shape))
+                return _fold(running, logits, columns, tile * tuning.tokens, wanted)
 
             running = _Running(*(mosaic.filled((tuning.rows,), start, PER_ROW) for start in (-jnp.inf, 0, 0)))
             # Only the vocabulary's last tile can hold padding, so only it pays for a mask.
@@ -197,8 +217,16 @@ def _multiply(ring: _Ring, consumer: jax.Array, start: jax.Array, steps: int, tu
     return logits
 
 
-def _fold(running: _Running, logits: jax.Array, is_target: jax.Array) -> _Running:
+def _fold(
+    running: _Running, logits: jax.Array, columns: jax.Array, first_id: jax.Array, targets: jax.Array | None
+) -> _Running:
     best = jnp.maximum(running.best, logits.max(1))
-    added = jnp.exp2((logits - along_rows(best, logits.shape)) * LOG2_E).sum(1)
-    total = running.total * jnp.exp2((running.best - best) * LOG2_E) + added
+    gaps = logits - along_rows(best, logits.shape)
+    total = running.total * jnp.exp2((running.best - best) * LOG2_E) + jnp.exp2(gaps * LOG2_E).sum(1)
+    if targets is None:
+        column = jnp.where(gaps < 0, logits.shape[1], columns).min(1)
+        return _Running(
+            best, total, jnp.where(best > running.best, (first_id + column).astype(jnp.float32), running.picked)
+        )
+    is_target = columns == along_rows(targets - first_id, logits.shape)
     return _Running(best, total, running.picked + jnp.where(is_target, logits, 0).sum(1))

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.linear.reference import linear
+
 _LOGITS_AT_ONCE = 1 << 25  # 128 MiB of float32
 
 
@@ -24,3 +26,10 @@ def token_logprobs(
 
     rows_at_once = 1 << max(_LOGITS_AT_ONCE // len(head), 1).bit_length() - 1
     return lax.map(one_row, (hidden, targets), batch_size=min(rows_at_once, len(hidden)))
+
+
+def greedy_token(hidden: jax.Array, head: jax.Array, *, vocab_size: int) -> tuple[jax.Array, jax.Array]:
+    """hidden [N, width] and head [padded vocabulary, width] -> (ids [N], logprobs [N])."""
+    wide = jnp.promote_types(hidden.dtype, jnp.float32)
+    logits = linear(hidden, head, None, None, gelu=False, out_dtype=wide)[:, :vocab_size]
+    return lax.argmax(logits, 1, jnp.int32), logits.max(1) - jax.nn.logsumexp(logits, 1)

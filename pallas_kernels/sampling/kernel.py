@@ -37,6 +37,9 @@ class Tuning:
     lines_at_once: int = 12  # while sweeping
 
 
+_TUNING = Tuning()
+
+
 def unsupported(logits: jax.Array) -> str | None:
     if logits.shape[1] > LARGEST_VOCABULARY:
         return f"shared memory holds a row of up to {LARGEST_VOCABULARY} logits, not {logits.shape[1]}"
@@ -52,7 +55,7 @@ def sample(
     min_p: jax.Array | None,
     *,
     interpret: bool,
-    tuning: Tuning = Tuning(),
+    tuning: Tuning = _TUNING,
 ) -> jax.Array:
     """logits [B, V], keys [B], and numbers of size 1 or B -> int32 ids [B]."""
     if logits.shape[1] < WARPGROUP:

@@ -1,0 +1,184 @@
+"""How one block hands values to others within a launch: the data is its own signal.
+
+Every mailbox starts with all its bits set. That is a NaN which no instruction produces (theirs have the sign bit
+clear), so a reader can spin on the values themselves, with no flag and no fence. Each is written once in a step.
+
+The interpreter runs blocks one after another, so there each phase is a launch, and these are plain loads and stores.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
+
+from pallas_kernels.mosaic import Ref
+
+_POLLS_PER_ALARM_CHECK = 256
+
+
+def empty(shape: Sequence[int], dtype: DTypeLike) -> jax.Array:
+    """Mailboxes that nothing has been published to."""
+    bits = jnp.dtype(f"int{8 * jnp.dtype(dtype).itemsize}")
+    return jax.lax.bitcast_convert_type(jnp.full(shape, -1, bits), dtype)
+
+
+def was_written(value: jax.Array) -> jax.Array:
+    return jax.lax.bitcast_convert_type(value, jnp.int32) != -1
+
+
+@dataclasses.dataclass(frozen=True)
+class Exchange:
+    alarm: Ref  # a float32 mailbox, written by the first reader to give up. Then all the others give up too.
+    patience: int  # polls before a reader gives up
+    interpret: bool
+    gate: int
+
+    def publish(self, ref: Ref, value: jax.Array, layout: Any) -> None:
+        """Writes `value`, which must come out of arithmetic, to a mailbox. Columns past its end are dropped."""
+        value = value.astype(ref.dtype)
+        if self.interpret:
+            ref[...] = value[..., : ref.shape[-1]]
+            return
+
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout))
+        def store(_: Any, memref: ir.Value, array: Any) -> None:
+            places = _places(memref, array.layout, array.shape)
+            for (pointer, inside), register in zip(places, array.registers.flat, strict=True):
+                words = _to_words(register)
+                ptx = f"@$0 st.relaxed.gpu.global{_access(len(words))} [$1], {_operands(2, len(words))};"
+                llvm.inline_asm(None, [inside, pointer, *words], ptx, "b,l" + ",r" * len(words), has_side_effects=True)
+
+        store(ref, value)
+
+    def receive(self, refs: Sequence[Ref], layout: Any, *, columns: int | None = None) -> list[jax.Array]:
+        """Waits until mailboxes of one shape and dtype are full, and returns their values.
+
+        `columns` widens the last axis to what `layout` needs. The extra columns hold anything.
+        """
+        shape, dtype = (*refs[0].shape[:-1], columns or refs[0].shape[-1]), refs[0].dtype
+        if self.interpret:
+            padding = [(0, wide - real) for wide, real in zip(shape, refs[0].shape, strict=True)]
+            return [jnp.pad(ref[...], padding, constant_values=jnp.nan) for ref in refs]
+        tiled = layout.to_mgpu()
+        words = tiled.vector_length * dtype.itemsize // 4
+
+        @plgpu.inline_mgpu(
+            arg_types=(plgpu.RefType(), [plgpu.RefType()] * len(refs)),
+            return_type=[plgpu.ShapeDtypeStruct(shape, dtype, layout)] * len(refs),
+        )
+        def poll(_: Any, alarm: ir.Value, memrefs: list[ir.Value]) -> list[Any]:
+            pointers = [pointer for memref in memrefs for pointer, _ in _places(memref, tiled, shape)]
+            count, i32 = len(pointers) * words, ir.IntegerType.get_signless(32)
+            loaded = llvm.inline_asm(
+                llvm.StructType.get_literal([i32] * (count + 1)),
+                [*pointers, mgpu.utils.memref_ptr(alarm)],
+                _poll_ptx(len(pointers), words, self.patience, len(pointers) > self.gate),
+                ",".join(["=&r"] * (count + 1) + ["l"] * (len(pointers) + 1)),
+                has_side_effects=True,
+            )
+            flat = [llvm.extractvalue(i32, loaded, [i]) for i in range(count)]
+            register_type = tiled.registers_element_type(mgpu.utils.dtype_to_ir_type(dtype))
+            registers = np.empty(len(pointers), object)
+            registers[:] = [_from_words(flat[i : i + words], register_type) for i in range(0, count, words)]
+            return [
+                mgpu.FragmentedArray(_registers=part, _layout=tiled, _is_signed=None)
+                for part in registers.reshape(len(refs), *tiled.registers_shape(shape))
+            ]
+
+        return poll(self.alarm, list(refs))
+
+
+def _poll_ptx(loads: int, words: int, patience: int, gated: bool) -> str:
+    """A thread's bounded spin. Operands: the loaded words, a counter, a pointer for each load, and the alarm's.
+
+    A 32-bit word is always written whole, so one comparison a word is enough, for pairs of halves too.
+    """
+    count = loads * words
+    polls, alarm = f"${count}", f"${count + 1 + loads}"
+    load_all = "".join(
+        f"ld.relaxed.gpu.global{_access(words)} {_operands(i * words, words)}, [${count + 1 + i}];"
+        for i in range(loads)
+    )
+    largest = "".join(f"max.u32 word, word, ${i};" for i in range(1, count))
+    gate = f"""
+        ld.relaxed.gpu.global.b32 word, [${count + loads}];
+        setp.eq.u32 waiting, word, 0xffffffff;
+        vote.sync.any.pred waiting, waiting, 0xffffffff;
+        @waiting bra.uni missed;"""
+    return f"""{{
+        .reg .pred waiting, patient;
+        .reg .b32 word;
+        mov.u32 {polls}, 0;
+    again:
+        {gate if gated else ""}
+        {load_all}
+        mov.u32 word, $0; {largest}
+        setp.eq.u32 waiting, word, 0xffffffff;
+        vote.sync.any.pred waiting, waiting, 0xffffffff;
+        @!waiting bra.uni done;
+    missed:
+        add.u32 {polls}, {polls}, 1;
+        and.b32 word, {polls}, {_POLLS_PER_ALARM_CHECK - 1};
+        setp.ne.u32 patient, word, 0;
+        @patient bra.uni again;
+        ld.relaxed.gpu.global.b32 word, [{alarm}];
+        setp.eq.u32 patient, word, 0xffffffff;
+        setp.lt.and.u32 patient, {polls}, {patience}, patient;
+        vote.sync.all.pred patient, patient, 0xffffffff;
+        @patient bra.uni again;
+        st.relaxed.gpu.global.b32 [{alarm}], 0;
+    done:
+    }}"""
+
+
+def _access(words: int) -> str:
+    return {1: ".b32", 2: ".v2.b32", 4: ".v4.b32"}[words]
+
+
+def _operands(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+def _places(memref: ir.Value, layout: Any, shape: Sequence[int]) -> list[tuple[ir.Value, ir.Value]]:
+    """For each of this thread's registers: (the nearest address in the mailbox, whether it is the register's own)."""
+    memref_type, i32 = ir.MemRefType(memref.type), ir.IntegerType.get_signless(32)
+    *row_strides, column_stride = memref_type.get_strides_and_offset()[0]
+    last_column = memref_type.shape[-1] - layout.vector_length
+
+    def step(pointer: ir.Value, elements: ir.Value | int) -> ir.Value:
+        return mgpu.utils.getelementptr(pointer, [elements], memref_type.element_type)
+
+    # A thread's registers lie at constant distances from its first, which ptxas folds into the accesses.
+    *first_row, first_column = (arith.index_cast(i32, i) for i in next(iter(layout.thread_idxs(tuple(shape)))))
+    row_start = mgpu.utils.memref_ptr(memref)
+    for row, stride in zip(first_row, row_strides, strict=True):
+        row_start = step(row_start, arith.muli(row, mgpu.c(stride, i32)))
+    register_strides = layout.tiling.tile_strides(tuple(mgpu.utils.get_contiguous_strides(shape)))
+    places = []
+    for register in np.ndindex(layout.registers_shape(tuple(shape))):
+        *down, right = map(int, np.unravel_index(np.dot(register, register_strides), shape))
+        column, inside = first_column, mgpu.c(1, ir.IntegerType.get_signless(1))
+        if right + layout.base_tile_shape[-1] > memref_type.shape[-1] < shape[-1]:
+            column = arith.minsi(first_column, mgpu.c(last_column - right, i32))
+            inside = arith.cmpi(arith.CmpIPredicate.eq, column, first_column)
+        start = step(row_start, arith.muli(column, mgpu.c(column_stride, i32)))
+        places.append((step(start, int(np.dot(down, row_strides)) + right * column_stride), inside))
+    return places
+
+
+def _to_words(register: ir.Value) -> list[ir.Value]:
+    count = mgpu.utils.bitwidth(register.type) // 32
+    words = vector.bitcast(ir.VectorType.get((count,), ir.IntegerType.get_signless(32)), register)
+    return [vector.extract(words, [], [i]) for i in range(count)]
+
+
+def _from_words(words: list[ir.Value], register_type: ir.Type) -> ir.Value:
+    return vector.bitcast(register_type, vector.from_elements(ir.VectorType.get((len(words),), words[0].type), words))

@@ -1,0 +1,80 @@
+"""The producer warpgroup: it streams into the ring whatever this block's tasks will multiply or attend to.
+
+Weights and cached keys do not depend on this step's activations. So the producer waits for no other block, and runs as
+far ahead of the consumer as the ring allows, across phases and layers.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.decode_step import weights
+from pallas_kernels.decode_step.memory import Inputs, Outputs, row_length
+from pallas_kernels.decode_step.schedule import TILE, Schedule, Task, key_tiles
+from pallas_kernels.mosaic import Ref, div
+from pallas_kernels.ring import Ring
+
+
+@dataclasses.dataclass(frozen=True)
+class Feed:
+    schedule: Schedule
+    inputs: Inputs
+    outputs: Outputs
+    ring: Ring
+    in_flight: int
+
+    def tasks(self) -> dict[str, Task]:
+        squares = {"qkv": weights.QKV, "out": weights.OUT, "up": weights.UP, "down": weights.DOWN}
+        matrices = {name: functools.partial(self.matrix, square) for name, square in squares.items()}
+        return {**matrices, "attend": self.cache, "head": self.head}
+
+    def matrix(self, square: int, layer: Any, tile: jax.Array, slots: jax.Array) -> jax.Array:
+        return self._rows(self.inputs.matrices, self.schedule.matrix_row(layer, square, tile), slots)
+
+    def cache(self, layer: Any, task: jax.Array, slots: jax.Array) -> jax.Array:
+        schedule, keys, values = self.schedule, self.outputs.keys, self.outputs.values
+        length = row_length(schedule, self.inputs, div(task, schedule.heads))
+        start, count = key_tiles(*schedule.live_keys(length, keys.shape[1])[1:])
+        head = layer * schedule.batch * schedule.heads + task
+
+        @pl.loop(0, count)
+        def _(index: jax.Array) -> None:
+            tile = pl.ds(pl.multiple_of(start + index * TILE, 8), TILE)
+            self._load(slots + index, keys.at[head, tile], values.at[head, tile])
+
+        return slots + count
+
+    def head(self, layer: Any, first: jax.Array, slots: jax.Array) -> jax.Array:
+        def turn(index: jax.Array, slots: jax.Array) -> jax.Array:
+            return self._rows(self.inputs.head, (first + index * self.schedule.blocks) * TILE, slots)
+
+        return lax.fori_loop(0, self.schedule.turns(first, self.schedule.vocab_tiles), turn, slots)
+
+    def finish(self, slots: jax.Array) -> None:
+        """Observes the barriers' last phases, as every waiter must."""
+        pl.loop(jnp.maximum(slots - self.in_flight, 0), slots)(self._landed)
+        self.ring.drain(slots)
+
+    def _load(self, slot: jax.Array, *tiles: Ref) -> None:
+        """A few slots in flight a block fill the memory bus. More only lengthen the queues that the exchanges wait in."""
+        pl.when(slot >= self.in_flight)(lambda: self._landed(slot - self.in_flight))
+        self.ring.load(slot, *tiles)
+
+    def _landed(self, slot: jax.Array) -> None:
+        self.ring.wait(slot)
+
+    def _rows(self, matrix: Ref, top: jax.Array, slots: jax.Array) -> jax.Array:
+        """Streams matrix[top : top + 64]. With an odd number of tiles, the last slot's second is out of bounds."""
+        count = pl.cdiv(self.schedule.heads, 2)
+
+        @pl.loop(0, count)
+        def _(index: jax.Array) -> None:
+            tiles = (matrix.at[pl.ds(top, TILE), pl.ds((2 * index + half) * TILE, TILE)] for half in range(2))
+            self._load(slots + index, *tiles)
+
+        return slots + count

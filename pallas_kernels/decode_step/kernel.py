@@ -1,0 +1,125 @@
+"""Launches the persistent decode kernel: one block a multiprocessor, each a producer and a consumer warpgroup."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import mosaic
+from pallas_kernels.backend import sm_count
+from pallas_kernels.decode_step import exchange
+from pallas_kernels.decode_step.feed import Feed
+from pallas_kernels.decode_step.memory import ROW_MULTIPLE, Inputs, Mailboxes, Outputs, Shared
+from pallas_kernels.decode_step.phases import Phases
+from pallas_kernels.decode_step.reference import Step
+from pallas_kernels.decode_step.schedule import MOST_ROWS, TILE, Schedule
+from pallas_kernels.decode_step.weights import Stack, Tables
+from pallas_kernels.mosaic import Ref
+
+_WIDEST = 2048
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    blocks: int  # never more than the multiprocessors: blocks wait for each other, so all must be resident
+    patience: int = 1 << 21  # polls before a wait times out: a second or more
+    in_flight: int = 3
+    eager: bool = False
+    fence: bool = True
+    gate: int = 1000
+    profile_dir: str = ""
+
+
+def unsupported(tables: Tables, cache_shape: tuple[int, ...], dtype: np.dtype) -> str | None:
+    _, batch, heads, capacity, dim = cache_shape
+    if batch > MOST_ROWS:
+        return f"the persistent kernel takes up to {MOST_ROWS} rows, not {batch}"
+    if dim != TILE or heads * dim > _WIDEST:
+        return f"the persistent kernel takes up to {_WIDEST // TILE} heads of dim {TILE}, not {heads} of dim {dim}"
+    if capacity % 8 or tables.head.shape[0] % TILE:
+        return f"the persistent kernel needs the cache padded to 8n slots and the head to {TILE}n rows"
+    if tables.head.dtype != dtype:
+        return f"the persistent kernel needs one dtype, not a {tables.head.dtype} head and a {dtype} cache"
+    return mosaic.unsupported_dtype(mosaic.HALF_FLOATS, dtype)
+
+
+def decode_step(
+    stack: Stack,
+    tables: Tables,
+    token: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    lengths: jax.Array,
+    *,
+    vocab_size: int,
+    window: int | None,
+    epsilon: float,
+    interpret: bool,
+    tuning: Tuning | None = None,
+) -> Step:
+    """token, lengths [B] and keys, values [L, B, H, T, 64] -> the `Step`."""
+    layers, batch, heads, capacity, _ = keys.shape
+    config = tuning or Tuning(3 if interpret else sm_count())  # the interpreter's time goes with the blocks
+    schedule = Schedule(layers, heads, batch, config.blocks, vocab_size, window, epsilon)
+    inputs = Inputs(
+        stack.matrices.reshape(-1, schedule.width),
+        stack.biases.reshape(-1),
+        mosaic.pad_to_multiples(stack.norms, 1, 1, ROW_MULTIPLE),
+        stack.attention_scales,
+        *tables,
+        token,
+        lengths,
+    )
+    boxes = Mailboxes(*map(jax.new_ref, Mailboxes.empty(schedule, keys.dtype)))
+    outputs = Outputs(
+        jax.empty_ref(jax.ShapeDtypeStruct((schedule.rows, schedule.vocab_tiles * TILE), jnp.float32)),
+        *(jax.empty_ref(jax.ShapeDtypeStruct((batch,), dtype)) for dtype in (jnp.float32, jnp.int32, jnp.float32)),
+        *(jax.new_ref(cache.reshape(-1, capacity, TILE)) for cache in (keys, values)),
+    )
+
+    def body(inputs: Inputs, boxes: Mailboxes, outputs: Outputs, phase_ref: Ref, shared: Shared) -> None:
+        only = None if phase_ref is None else phase_ref[0]
+        mail = exchange.Exchange(boxes.votes.at[3, 0], config.patience, interpret, config.gate)
+
+        def producer() -> None:
+            feed = Feed(schedule, inputs, outputs, shared.ring, config.in_flight)
+            feed.finish(schedule.run(feed.tasks(), only))
+
+        def consumer() -> None:
+            schedule.run(
+                Phases(schedule, inputs, boxes, outputs, shared, mail, config.eager, config.fence).tasks(), only
+            )
+
+        mosaic.specialise(1, producer, consumer)
+
+    launch = mosaic.launch(
+        body,
+        name="decode_step",
+        interpret=interpret,
+        params={"approx_math": True, "lowering_semantics": plgpu.LoweringSemantics.Lane}
+        | (
+            {"profile_space": 400, "profile_dir": config.profile_dir, "profile_bounds_check": True}
+            if config.profile_dir
+            else {}
+        ),
+        scratch_types=[Shared.scratch(schedule, keys.dtype, bool(config.profile_dir))],
+        grid=(schedule.blocks,),
+        grid_names=("block",),
+        num_threads=2,
+        thread_name="warpgroup",
+    )
+
+    def launch_phase(phase: jax.Array, _: None) -> None:
+        launch(inputs, boxes, outputs, phase.reshape(1))
+
+    if interpret:
+        lax.fori_loop(0, schedule.phase_count, launch_phase, None)
+    else:
+        launch(inputs, boxes, outputs, None)
+    logits, normaliser, best, logprob, new_keys, new_values = map(jax.freeze, outputs)
+    timed_out = exchange.was_written(jax.freeze(boxes.votes)[3, 0, 0])
+    caches = new_keys.reshape(keys.shape), new_values.reshape(keys.shape)
+    return Step(logits[:batch, :vocab_size], normaliser, best, logprob, timed_out, *caches)

@@ -1,0 +1,60 @@
+"""A whole decode step from the other ops' references: the definition that the persistent kernel answers to."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.decode_attention.reference import decode_attention
+from pallas_kernels.decode_step.weights import DOWN, OUT, QKV, UP, Stack, Tables
+from pallas_kernels.embedding.reference import embed
+from pallas_kernels.linear.reference import linear
+from pallas_kernels.norm.reference import layer_norm
+
+
+class Step(NamedTuple):
+    logits: jax.Array  # [B, vocab_size], float32
+    normaliser: jax.Array  # [B]: their log-sum-exp
+    token: jax.Array  # [B]: the first id with the largest logit
+    logprob: jax.Array  # [B]: its log-probability
+    timed_out: jax.Array  # scalar: a block gave up waiting for another, and the rest of this step is garbage
+    keys: jax.Array
+    values: jax.Array
+
+
+def decode_step(
+    stack: Stack,
+    tables: Tables,
+    token: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    lengths: jax.Array,
+    *,
+    vocab_size: int,
+    window: int | None,
+    epsilon: float,
+) -> Step:
+    """token, lengths [B] and keys, values [L, B, H, T, D] -> the `Step`."""
+    layers, batch, _, _, dim = keys.shape
+    dtype, width = stack.matrices.dtype, stack.matrices.shape[-1]
+    x = embed(token, lengths, tables.tokens, tables.positions, vocab_size=vocab_size)
+
+    def norm(x: jax.Array, index: int) -> jax.Array:
+        return jnp.asarray(layer_norm(x, *stack.norms[index], None, epsilon=epsilon, out_dtype=dtype))
+
+    def dense(y: jax.Array, layer: int, first: int, end: int, gelu: bool = False) -> jax.Array:
+        weight, bias = stack.matrices[layer, first:end].reshape(-1, width), stack.biases[layer, first:end].reshape(-1)
+        return linear(y, weight, bias, None, gelu=gelu, out_dtype=x.dtype)
+
+    for layer in range(layers):
+        qkv = dense(norm(x, 2 * layer), layer, QKV, OUT).astype(dtype).reshape(batch, -1, dim)
+        mixed, keys, values = decode_attention(
+            qkv, keys, values, lengths, jnp.int32(layer), window=window, scale=stack.attention_scales[layer]
+        )
+        x += dense(mixed.reshape(batch, width), layer, OUT, UP)
+        hidden = dense(norm(x, 2 * layer + 1), layer, UP, DOWN, gelu=True).astype(dtype)
+        for square, part in enumerate(jnp.split(hidden, DOWN - UP, axis=1), DOWN):
+            x += dense(part, layer, square, square + 1)
+    logits = linear(norm(x, 2 * layers), tables.head, None, None, gelu=False, out_dtype=x.dtype)[:, :vocab_size]
+    best, normaliser = jax.lax.argmax(logits, 1, jnp.int32), jax.nn.logsumexp(logits, 1)
+    return Step(logits, normaliser, best, logits.max(1) - normaliser, jnp.array(False), keys, values)
