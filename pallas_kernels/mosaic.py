@@ -42,7 +42,7 @@ def swizzled(shape: Sequence[int], dtype: DTypeLike) -> Any:
     """Shared memory laid out as wgmma reads it, and free of bank conflicts for `TILE` loads and stores."""
     itemsize = jnp.dtype(dtype).itemsize
     swizzle = plgpu.find_swizzle(shape[-1] * itemsize * 8)
-    transforms = (plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle))
+    transforms = plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
@@ -66,9 +66,9 @@ def filled(shape: Sequence[int], value: float, layout: Any, dtype: DTypeLike = j
 def unsupported_dtype(allowed: Sequence[DTypeLike], *dtypes: DTypeLike) -> str | None:
     """The `unsupported=` reason for `backend.choose`, if any of `dtypes` is not allowed."""
     names = [jnp.dtype(dtype).name for dtype in allowed]
-    for dtype in map(jnp.dtype, dtypes):
-        if dtype.name not in names:
-            return f"the kernel takes {' or '.join(names)}, not {dtype.name}"
+    for dtype in dtypes:
+        if (name := jnp.dtype(dtype).name) not in names:
+            return f"the kernel takes {' or '.join(names)}, not {name}"
     return None
 
 

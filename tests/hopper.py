@@ -34,7 +34,7 @@ gpu_device_info {
 
 def lowered_text(function, *shapes):
     """The StableHLO for sm_90a. Lowering finds impossible layouts, bad TMA strides and too much shared memory."""
-    return jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()
+    return jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text(debug_info=True)
 
 
 def compiled(function, *shapes, **jit_options):

@@ -32,7 +32,7 @@ class Tuning:
 
 
 def tuning_for(dim: int) -> Tuning:
-    return Tuning(2, 128, 4) if dim == 64 else Tuning(2, 64, 2)
+    return Tuning(2, 128, 4) if dim == 64 else Tuning(2 if dim < _WIDEST else 1, 64, 2)
 
 
 def unsupported(q: jax.Array, scale: float, backend: object) -> str | None:
@@ -231,7 +231,7 @@ def _flash(
 
     kv_ring = Ring.scratch(mosaic.swizzled((config.stages, config.block_kv, dim), dtype), readers=config.consumers)
     shared = _Shared(
-        q=Ring.scratch(mosaic.swizzled((2 if dim < _WIDEST else 1, tile, dim), dtype), readers=config.consumers),
+        q=Ring.scratch(mosaic.swizzled((2 if dim <= 128 else 1, tile, dim), dtype), readers=config.consumers),
         k=kv_ring,
         v=kv_ring,
         out_smem=mosaic.swizzled((config.consumers, WGMMA_ROWS, dim), dtype),

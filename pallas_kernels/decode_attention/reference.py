@@ -12,7 +12,7 @@ def decode_attention(
     layer: jax.Array,
     *,
     window: int | None,
-    scale: float,
+    scale: float | jax.Array,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """qkv [B, 3H, D] and keys, values [L, B, H, T, D] -> (out [B, H, D], keys, values)."""
     q, k, v = jnp.split(qkv, 3, axis=1)

@@ -22,7 +22,7 @@ QUERY, MIXED, HIDDEN, NORMED = 0, 3, 4, 8
 
 ROW_MULTIPLE = 256  # a warpgroup holds a row as 128 threads x 2 columns
 _SHARED_BYTES = 227 * 1024
-_SMALL_BUFFERS_BYTES = 7 * 1024
+_SMALL_BUFFERS_BYTES = 9 * 1024
 
 
 class Inputs(NamedTuple):

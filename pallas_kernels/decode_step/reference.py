@@ -40,7 +40,8 @@ def decode_step(
     x = embed(token, lengths, tables.tokens, tables.positions, vocab_size=vocab_size)
 
     def norm(x: jax.Array, index: int) -> jax.Array:
-        return jnp.asarray(layer_norm(x, *stack.norms[index], None, epsilon=epsilon, out_dtype=dtype))
+        scale, bias = stack.norms[index]
+        return jnp.asarray(layer_norm(x, scale, bias, None, epsilon=epsilon, out_dtype=dtype))
 
     def dense(y: jax.Array, layer: int, first: int, end: int, gelu: bool = False) -> jax.Array:
         weight, bias = stack.matrices[layer, first:end].reshape(-1, width), stack.biases[layer, first:end].reshape(-1)

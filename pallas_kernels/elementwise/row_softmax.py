@@ -7,9 +7,8 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import mosaic
 from pallas_kernels.mosaic import Ref, along_rows
-from pallas_kernels.norm.kernel import block_layout
+from pallas_kernels.norm.kernel import block_layout, width_multiple
 
-_WARP = 32
 _WIDEST_CHUNK = 4096
 # Stands in for the maximum of a fully masked row, so that no -inf is ever subtracted from another.
 _LOWEST_FLOAT = float(jnp.finfo(jnp.float32).min)
@@ -19,11 +18,10 @@ def softmax(x: jax.Array, *, interpret: bool) -> jax.Array:
     """x [..., width] -> probabilities of the same shape and dtype."""
     width = x.shape[-1]
     chunks = pl.cdiv(width, _WIDEST_CHUNK)
-    # A wide row takes all four warps, so it must divide among them.
-    step = _WARP if width <= 1024 else mosaic.WARPGROUP
+    step = width_multiple(width)
     chunk = pl.cdiv(width, chunks * step) * step
     padded = jnp.pad(x.reshape(-1, width), ((0, 0), (0, chunks * chunk - width)), constant_values=-jnp.inf)
-    block_rows, layout = block_layout(len(padded), chunk)
+    block_rows, layout = block_layout(len(padded), chunk, x.dtype)
     shape = (block_rows, chunk)
 
     def body(x_gmem: Ref, out_gmem: Ref) -> None:

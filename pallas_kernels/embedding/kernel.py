@@ -15,8 +15,8 @@ from pallas_kernels.norm.kernel import block_layout
 def unsupported(tokens: jax.Array, token_table: jax.Array, position_table: jax.Array) -> str | None:
     if tokens.size == 0:
         return "there are no tokens"
-    if token_table.shape[1] % 32:
-        return f"the kernel takes widths that are multiples of 32, not {token_table.shape[1]}"
+    if token_table.shape[1] % 64:
+        return f"the kernel takes widths that are multiples of 64, not {token_table.shape[1]}"
     return mosaic.unsupported_dtype(mosaic.FLOATS, token_table.dtype, position_table.dtype)
 
 
@@ -38,7 +38,7 @@ def embed(
 ) -> jax.Array:
     """tokens, positions [...] and tables [rows, width] -> float32 [..., width]."""
     width = token_table.shape[1]
-    _, layout = block_layout(1, width)
+    _, layout = block_layout(1, width, jnp.float32)
 
     def body(tokens_ref: Ref, positions_ref: Ref, token_table_ref: Ref, position_table_ref: Ref, out_ref: Ref) -> None:
         i = lax.axis_index("token")

@@ -148,7 +148,7 @@ def _launch(
     barrier = functools.partial(plgpu.ClusterBarrier, collective_axes=("peer",)) if clustered else plgpu.Barrier
     return mosaic.launch(
         body,
-        name="token_logprobs",
+        name="greedy_token" if targets is None else "token_logprobs",
         interpret=interpret,
         params={"approx_math": True},
         out_type=[jax.ShapeDtypeStruct((splits, count), jnp.float32)] * 3,

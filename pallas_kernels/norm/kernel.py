@@ -24,11 +24,16 @@ def unsupported(x: jax.Array, residual: jax.Array | None, out_dtype: DTypeLike) 
     return mosaic.unsupported_dtype(mosaic.FLOATS, x.dtype, out_dtype, (x if residual is None else residual).dtype)
 
 
-def block_layout(rows: int, width: int) -> tuple[int, Any]:
-    """(rows a block, their register layout) for [rows, width], where width is a multiple of 32."""
+def width_multiple(width: int) -> int:
+    """What to pad a row to. A thread stores at least two columns, and a wide row must divide among four warps."""
+    return 2 * (_WARP if width <= _WIDEST_FOR_A_WARP else mosaic.WARPGROUP)
+
+
+def block_layout(rows: int, width: int, *dtypes: DTypeLike) -> tuple[int, Any]:
+    """(rows a block, their register layout) for arrays [rows, width] of `dtypes`, where width is a multiple of 64."""
     block_rows = math.gcd(rows, 4) if width <= _WIDEST_FOR_A_WARP else 1
-    warps = math.gcd(4 // block_rows, width // _WARP)
-    vector = math.gcd(8, width // (warps * _WARP))
+    warps = math.gcd(4 // block_rows, width // (2 * _WARP))
+    vector = math.gcd(16 // max(jnp.dtype(dtype).itemsize for dtype in dtypes), width // (warps * _WARP))
     return block_rows, mosaic.row_layout(block_rows, warps, _WARP, vector)
 
 
@@ -52,10 +57,11 @@ def layer_norm(
     interpret: bool,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """x [..., width] -> its norm, or with a residual (the norm of the sum, the sum)."""
-    width = x.shape[-1]
-    terms = [mosaic.pad_to_multiples(a.reshape(-1, width), 1, _WARP) for a in (x, residual) if a is not None]
+    width, multiple = x.shape[-1], width_multiple(x.shape[-1])
+    terms = [mosaic.pad_to_multiples(a.reshape(-1, width), 1, multiple) for a in (x, residual) if a is not None]
     shape = terms[0].shape
-    block_rows, layout = block_layout(*shape)
+    dtypes = [out_dtype] if residual is None else [out_dtype, jnp.result_type(x, residual)]
+    block_rows, layout = block_layout(shape[0], shape[1], x.dtype, *dtypes)
 
     def body(term_refs: list[Ref], scale_ref: Ref, bias_ref: Ref, out_ref: Ref, sum_ref: Ref = None) -> None:
         rows = pl.ds(lax.axis_index("block") * block_rows, block_rows)
@@ -67,7 +73,6 @@ def layer_norm(
         gain, shift = (along_columns(mosaic.load(ref, layout.reduce(0)), total.shape) for ref in (scale_ref, bias_ref))
         out_ref[rows] = (normed * gain + shift).astype(out_ref.dtype)
 
-    dtypes = [out_dtype] if residual is None else [out_dtype, jnp.result_type(x, residual)]
     outs = mosaic.launch(
         body,
         name="layer_norm",
@@ -75,6 +80,6 @@ def layer_norm(
         out_type=[jax.ShapeDtypeStruct(shape, dtype) for dtype in dtypes],
         grid=(shape[0] // block_rows,),
         grid_names=("block",),
-    )(terms, mosaic.pad_to_multiples(scale, _WARP), mosaic.pad_to_multiples(bias, _WARP))
+    )(terms, mosaic.pad_to_multiples(scale, multiple), mosaic.pad_to_multiples(bias, multiple))
     outs = [out[:, :width].reshape(x.shape) for out in outs]
     return outs[0] if residual is None else (outs[0], outs[1])

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from pallas_kernels.backend import Backend, choose
 from pallas_kernels.dispatch import dispatch
@@ -44,7 +45,7 @@ def sample(
             f"keys must be {batch} keys from jax.random.key, one for each row, got {keys.dtype}{list(keys.shape)}"
         )
 
-    def checked(name: str, value: Setting, dtype: type = jnp.float32) -> jax.Array | None:
+    def checked(name: str, value: Setting, dtype: DTypeLike = jnp.float32) -> jax.Array | None:
         if value is None:
             return None
         array = jnp.asarray(value, dtype)

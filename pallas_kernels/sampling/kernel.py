@@ -134,7 +134,7 @@ def _draw_by_the_rules(
         accepted = (logit == best) | ((likelier.sum() < budget) & (weigh(logit, floor, lightest) > 0))
         return jnp.where(accepted, token, _NO_TOKEN), attempt + 1, likelier, logit
 
-    start = (jnp.int32(_NO_TOKEN), jnp.int32(0), masses, floor)
+    start: Any = (jnp.int32(_NO_TOKEN), jnp.int32(0), masses, floor)
     return lax.while_loop(lambda state: (state[0] == _NO_TOKEN) & (state[1] < _MOST_DRAWS), try_once, start)[0]
 
 
@@ -171,5 +171,5 @@ def _top_k_floor(table: Table, best: jax.Array, top_k: jax.Array) -> jax.Array:
         ends = [jnp.where(above >= k, *pair) for pair in zip(raised, lowered, strict=True)]
         return next_probe(step + 1, *ends), step + 1, *ends
 
-    start = (jnp.int32(0), jnp.float32(-jnp.inf), jnp.float32(table.vocab_size), best, jnp.float32(0))
+    start: Any = (jnp.int32(0), jnp.float32(-jnp.inf), jnp.float32(table.vocab_size), best, jnp.float32(0))
     return lax.while_loop(unsettled, narrow, (next_probe(*start), *start))[2]

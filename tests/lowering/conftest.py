@@ -4,13 +4,15 @@ import pytest
 
 from tests import hopper
 
+COMPILES = os.environ.get("GPT2_JAX_TEST_COMPILE") == "1"
+
 
 @pytest.fixture
 def build():
     """Lowers a function for sm_90a and gives its text. With GPT2_JAX_TEST_COMPILE=1 it must also compile to cubins."""
 
     def build(function, *shapes):
-        if os.environ.get("GPT2_JAX_TEST_COMPILE") == "1":
+        if COMPILES:
             hopper.compiled(function, *shapes)
         return hopper.lowered_text(function, *shapes)
 

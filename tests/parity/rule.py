@@ -1,26 +1,48 @@
 """The parity rule, and the back end that this machine holds to it."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
+from hypothesis import settings
 
 from pallas_kernels.backend import on_hopper
+from tests import hopper
 
 # Never "reference": a kernel is compared with the reference, and the reference with nothing.
 KERNELS = "pallas" if on_hopper() else "interpret"
+LENGTHS = [1, 127, 129, 192, 1023]
+
+# The interpreter takes seconds for a case, and a GPU only has to compile it.
+seeded = settings(max_examples=4, deadline=None, derandomize=True, database=None)
+needs_attention = pytest.mark.skipif(
+    KERNELS == "interpret" and jax.__version_info__ < (0, 12), reason="only JAX 0.12 interprets the attention kernel"
+)
 
 
 def normal(seed, shape, dtype, scale=1.0):
     return jnp.asarray((np.random.default_rng(seed).standard_normal(shape) * scale).astype(dtype))
 
 
-def assert_parity(op, *arrays, **options):
+def random_cache(lengths, *, layers, heads, capacity, dim=64, dtype=np.float16, scale=1.0):
+    """Keys and values [layers, B, heads, capacity, dim], with NaN in every unused slot."""
+    used = (np.arange(capacity) < lengths[:, None])[:, None, :, None]
+    shape = (layers, len(lengths), heads, capacity, dim)
+    return [jnp.where(used, normal(seed, shape, dtype, std), jnp.nan) for seed, std in ((5, scale), (6, 1))]
+
+
+def assert_parity(op, *arrays, kernel_dtype=None, **options):
     """Holds `op(*arrays, **options)` on the kernels to the rule, and returns what the kernel gave.
 
     The truth is the reference on the same values in a wider type: float32 for 16-bit inputs, and float64 if any is
     float32. The kernel's largest error may be twice the reference's own in the kernel's dtype, plus eps times the
-    largest true value. NaN and infinities must be where the truth has them.
+    largest true value. NaN and infinities must be where the truth has them. The kernel's dtype is each
+    result's, unless `kernel_dtype` says that it multiplies in a narrower one.
     """
+    if KERNELS == "interpret":  # which takes much that the card does not
+        hopper.lowered_text(lambda: op(*arrays, **options, backend="pallas"))
     got = op(*arrays, **options, backend=KERNELS)
     plain = op(*arrays, **options, backend="reference")
     needs_double = any(_is_float(a) and a.dtype == jnp.float32 for a in jax.tree.leaves((arrays, options, got)))
@@ -32,13 +54,13 @@ def assert_parity(op, *arrays, **options):
         if "out_dtype" in options:
             wide_options["out_dtype"] = wide
         truth = jax.tree.map(np.asarray, op(*wide_arrays, **wide_options, backend="reference"))
-    jax.tree.map(assert_within_rule, got, plain, truth)
+    jax.tree.map(functools.partial(assert_within_rule, kernel_dtype=kernel_dtype), got, plain, truth)
     return got
 
 
-def assert_within_rule(got, plain, truth):
+def assert_within_rule(got, plain, truth, kernel_dtype=None):
     assert (got.shape, got.dtype) == (plain.shape, plain.dtype)
-    eps = float(jnp.finfo(got.dtype).eps)
+    eps = float(jnp.finfo(kernel_dtype or got.dtype).eps)
     got, plain, truth = (np.asarray(a).astype(np.float64) for a in (got, plain, truth))
     finite = np.isfinite(truth)
     np.testing.assert_array_equal(got[~finite], truth[~finite])

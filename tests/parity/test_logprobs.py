@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pallas_kernels import token_logprobs
+from pallas_kernels import greedy_token, token_logprobs
 from pallas_kernels.logprobs import kernel
 from tests.parity.rule import KERNELS, assert_parity, normal
 
@@ -78,6 +78,22 @@ def test_a_bad_target_or_state_spoils_only_its_own_row(backend):
     assert np.isnan(got.ravel()[:4]).all() and not is_greedy.ravel()[:4].any()
     expected = logits[[4, 5], targets[4:]] - np.logaddexp.reduce(logits[4:], axis=1)
     np.testing.assert_allclose(got.ravel()[4:], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("rows", "vocab_size"), [(3, 850), (256, 300)])
+def test_the_greedy_token_is_the_first_of_the_likeliest(rows, vocab_size):
+    hidden, head, _, logits = problem(rows, 64, vocab_size)
+    twins = logits.argmax(1)[:2]  # each gets an equal at the end of the vocabulary, or of its own tile
+    places = np.array([vocab_size - 1, min(twins[1] + 1, vocab_size - 2)])
+    head, logits[:, places] = head.at[places].set(head[twins]), logits[:, twins]
+    tokens = {}
+
+    def logprobs(*arrays, backend):
+        tokens[backend], values = greedy_token(*arrays, vocab_size=vocab_size, backend=backend)
+        return values
+
+    assert_parity(logprobs, hidden, head)
+    np.testing.assert_array_equal(tokens[KERNELS], logits.argmax(1))
 
 
 def test_gradient_is_that_of_log_softmax():

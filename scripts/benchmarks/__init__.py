@@ -1,0 +1,1 @@
+"""Ours, each peer and the hardware floor, from one run. docs/benchmarks.md has the method and the figures."""

@@ -1,0 +1,52 @@
+"""Random arrays, and a way to time a small op, for the cases in JAX."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from scripts.benchmarks.timing import Timed
+
+_CALLS, _CHAINS = 20, 10
+_seeds = itertools.count()
+
+
+def normal(shape: tuple[int, ...], dtype: DTypeLike, std: float = 1.0) -> jax.Array:
+    return _normal(next(_seeds), std, shape, dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _normal(seed: int, std: float, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    return (jax.random.normal(jax.random.key(seed), shape) * std).astype(dtype)
+
+
+def ids(shape: tuple[int, ...]) -> jax.Array:
+    return jnp.asarray(np.random.default_rng(0).integers(50257, size=shape, dtype=np.int32))
+
+
+def chained(op: Callable[..., Any], first: Any, *rest: Any) -> Timed:
+    """Times `first = op(first, *rest)`. Each call needs the one before, so that none is dropped or overlapped."""
+    op = jax.jit(op)
+
+    @jax.jit
+    def chain(first: Any, *rest: Any) -> Any:
+        for _ in range(_CALLS):
+            first, rest = jax.lax.optimization_barrier((op(first, *rest), rest))
+        return first
+
+    return Timed(lambda: jax.block_until_ready([chain(first, *rest) for _ in range(_CHAINS)]), _CALLS * _CHAINS)
+
+
+def drawing(draw: Callable[[jax.Array, jax.Array], jax.Array], batch: int) -> Timed:
+    """Times `ids = draw(logits, keys)`, with new keys for every call."""
+
+    def op(words: jax.Array, logits: jax.Array) -> jax.Array:
+        return words + 1 + draw(logits, jax.random.wrap_key_data(words)).astype(jnp.uint32)[:, None]
+
+    words = jnp.arange(2 * batch, dtype=jnp.uint32).reshape(batch, 2)
+    return chained(op, words, normal((batch, 50257), jnp.float32, 3))

@@ -1,0 +1,64 @@
+import dataclasses
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import ShapeDtypeStruct as Shape
+
+import gpt2_jax
+from gpt2_jax.config import SIZES
+from tests import hopper
+from tests.lowering.conftest import COMPILES
+from tests.models import shapes_only
+
+PREFILL = {"embed", "layer_norm", "flash_attention"}
+WIDTHS = ["124M", "355M", "774M", "1558M"]  # distilgpt2 has the first one's
+
+
+def model_of(size, **options):
+    """More layers would only repeat the same kernels."""
+    return shapes_only(dataclasses.replace(SIZES[size], n_layer=2), backend="pallas", **options)
+
+
+def kernels_in(text):
+    return set(re.findall(r"(\w+)/mpmd_map", text))
+
+
+def generate(model, tokens, **options):
+    sampling = gpt2_jax.Sampling(**options)
+    return gpt2_jax.generate(model, tokens, max_new_tokens=64, sampling=sampling, key=jax.random.key(0))
+
+
+@pytest.mark.parametrize(("size", "batch"), [*((size, 1) for size in WIDTHS), ("124M", 32), ("1558M", 8)])
+def test_a_small_batch_decodes_in_the_persistent_kernel(build, size, batch):
+    kernels = kernels_in(build(generate, model_of(size), Shape((batch, 100), jnp.int32)))
+    assert kernels >= PREFILL | {"decode_step"} and "decode_attention" not in kernels
+
+
+@pytest.mark.parametrize("size", WIDTHS)
+def test_a_large_batch_decodes_op_by_op(build, size):
+    kernels = kernels_in(build(generate, model_of(size), Shape((256, 100), jnp.int32)))
+    assert kernels == PREFILL | {"linear", "decode_attention", "greedy_token"}
+
+
+def test_sampling_in_bfloat16_with_a_window(build):
+    model = model_of("124M", dtype="bfloat16", window=128)
+    kernels = kernels_in(build(functools.partial(generate, top_p=0.9), model, Shape((1, 100), jnp.int32)))
+    assert kernels >= PREFILL | {"decode_attention", "sample"}
+
+
+@pytest.mark.skipif(not COMPILES, reason="set GPT2_JAX_TEST_COMPILE=1, with the cuda12 extra installed")
+@pytest.mark.parametrize("batch", [1, 256])
+def test_no_step_copies_the_cache_or_a_matrix(batch):
+    text = hopper.compiled(generate, model_of("124M"), Shape((batch, 100), jnp.int32)).as_text()
+    (step,) = (
+        part
+        for part in text.split("\n\n")
+        if kernels_in(part) & {"decode_step", "decode_attention"} and "custom-call(" in part
+    )
+    made = re.findall(r"= f16\[([\d,]+)\]\S* (?:copy|fusion|transpose)\(", step)
+    smallest = min(768 * 768, 2 * batch * 768 * 164)  # of the matrices and the cache
+    assert all(np.prod(list(map(int, shape.split(",")))) < smallest for shape in made), made

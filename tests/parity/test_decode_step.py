@@ -1,0 +1,110 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels.backend import on_hopper
+from pallas_kernels.decode_step import Stack, Tables, decode_step, exchange, kernel
+from pallas_kernels.decode_step.memory import Mailboxes
+from pallas_kernels.decode_step.schedule import Schedule
+from tests.parity.rule import KERNELS, LENGTHS, assert_parity, normal, random_cache
+
+VOCAB = 200
+needs_gpu = pytest.mark.skipif(not on_hopper(), reason="the interpreter runs blocks one after another")
+
+
+def arguments(lengths, *, layers=2, heads=2, capacity=96, dtype=np.float16):
+    """(stack, tables, token, keys, values, lengths), with NaN in the unused cache and in the padded vocabulary."""
+    width, lengths = 64 * heads, np.asarray(lengths)
+    stack = Stack(
+        normal(0, (layers, 12, width, width), dtype, width**-0.5),
+        normal(1, (layers, 12, width), np.float32, 0.1),
+        normal(2, (2 * layers + 1, 2, width), np.float32, 0.1).at[:, 0].add(1),
+        jnp.asarray(0.125 / np.arange(1, layers + 1), jnp.float32),
+    )
+    table = normal(3, (256, width), dtype, 3 * width**-0.5).at[VOCAB:].set(jnp.nan)
+    tables = Tables(table, normal(4, (capacity, width), dtype, 0.3), table)
+    token = jnp.asarray(np.random.default_rng(0).integers(VOCAB, size=len(lengths)))
+    cache = random_cache(lengths, layers=layers, heads=heads, capacity=capacity, dtype=dtype)
+    return [stack, tables, token, *cache, jnp.asarray(lengths)]
+
+
+def check(arguments, **options):
+    steps = {}
+
+    def op(*arguments, backend):
+        step = steps[backend] = decode_step(*arguments, vocab_size=VOCAB, **options, backend=backend)
+        return step.logits, step.keys, step.values
+
+    assert_parity(op, *arguments, kernel_dtype=arguments[3].dtype)
+    step = steps[KERNELS]
+    logits = np.asarray(step.logits, np.float64)
+    good = np.isfinite(logits).all(1)
+    assert not step.timed_out
+    np.testing.assert_array_equal(step.token[good], logits[good].argmax(1))
+    with np.errstate(invalid="ignore"):
+        normaliser = np.logaddexp.reduce(logits, axis=1)
+    np.testing.assert_allclose(step.normaliser, normaliser, atol=1e-5)
+    np.testing.assert_allclose(step.logprob, logits.max(1) - normaliser, atol=1e-5)
+    return step
+
+
+def test_one_row_of_an_odd_number_of_heads():
+    check(arguments([70], heads=5))
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_ragged_rows(window):
+    check(arguments([0, *LENGTHS], layers=1, heads=1, capacity=1024), window=window)
+
+
+def test_a_bad_token_or_a_full_cache_spoils_only_its_own_row():
+    given = arguments([5, 96, 5])
+    given[2] = given[2].at[2].set(VOCAB)
+    np.testing.assert_array_equal(np.isnan(check(given).logits).all(1), [False, True, True])
+
+
+def test_nan_with_every_bit_set_and_infinite_weights_end_normally():
+    stack, tables, *rest = arguments([70], heads=5)
+    # The very bits that mark an empty mailbox.
+    poisoned = [jax.tree.map(lambda a: exchange.empty(a.shape, a.dtype), tree) for tree in (stack, tables)]
+    for weights in (poisoned, (jax.tree.map(lambda a: a * jnp.inf, stack), tables)):
+        step = decode_step(*weights, *rest, vocab_size=VOCAB, backend=KERNELS)
+        assert np.isnan(step.logits).all() and not step.timed_out
+
+
+def test_ties_go_to_the_lowest_id():
+    stack, tables, *rest = arguments([70], heads=5)
+    head = jnp.tile(tables.head[:7], (37, 1))[:256]
+    step = decode_step(stack, tables._replace(head=head), *rest, vocab_size=VOCAB, backend=KERNELS)
+    assert step.token[0] == np.argmax(step.logits[0]) < 7
+
+
+@needs_gpu
+@pytest.mark.parametrize(("rows", "heads"), [(1, 12), (8, 12), (32, 12), (1, 16), (3, 20), (1, 25), (9, 25)])
+def test_every_width_with_all_blocks_at_once(rows, heads):
+    check(arguments(np.arange(rows) * 37 % 300 + 600 // rows, heads=heads, capacity=1024))
+
+
+@needs_gpu
+@pytest.mark.parametrize("rows", [1, 8])
+def test_the_same_bits_a_thousand_times(rows):
+    given = arguments(90 - np.arange(rows), heads=12)
+    step = functools.partial(decode_step, *given, vocab_size=VOCAB, backend=KERNELS)
+    assert len({np.asarray(step().logits).tobytes() for _ in range(1000)}) == 1
+
+
+@needs_gpu
+def test_a_block_that_never_publishes_ends_in_a_timeout(monkeypatch):
+    run = Schedule.run
+    monkeypatch.setattr(Schedule, "run", lambda self, tasks, only: run(self, {**tasks, "embed": lambda *a: a[2]}, only))
+    options = dict(vocab_size=VOCAB, window=None, epsilon=1e-5, interpret=False)
+    assert jax.jit(functools.partial(kernel.decode_step, **options))(*arguments([5])).timed_out
+
+
+def test_empty_mailboxes_are_told_from_every_result_of_arithmetic():
+    boxes = Mailboxes.empty(Schedule(1, 1, 1, 3, VOCAB, None, 1e-5), np.float16)
+    assert not exchange.was_written(boxes.votes).any()
+    assert exchange.was_written(jnp.array([0.0, -1.0, jnp.inf, -jnp.inf, jnp.nan])).all()

@@ -1,0 +1,15 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import embed
+from tests.parity.rule import assert_parity, normal
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(768, np.float16), (1600, np.float16), (64, np.float32)])
+def test_parity_and_nan_for_an_index_outside_its_table(width, dtype):
+    tokens, positions = jnp.array([[0, 99, 7], [100, -1, 7]]), jnp.array([[0, 15, 3], [0, 0, 16]])
+    tables = normal(0, (128, width), dtype), normal(1, (16, width), dtype)
+    got = assert_parity(embed, tokens, positions, *tables, vocab_size=100)
+    np.testing.assert_array_equal(got[0, 1], tables[0][99].astype(np.float32) + tables[1][15])
+    assert np.isnan(got[1]).all()

@@ -1,0 +1,51 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pallas_kernels import linear
+from pallas_kernels.linear import kernel
+from tests.parity.rule import LENGTHS, assert_parity, normal, seeded
+
+
+def operands(rows, inputs, outputs, dtype=np.float16):
+    weight = normal(1, (outputs, inputs), dtype, inputs**-0.5)
+    return normal(0, (rows, inputs), dtype), weight, normal(2, outputs, np.float32)
+
+
+@pytest.mark.parametrize("rows", LENGTHS)
+def test_bias_and_gelu(rows):
+    assert_parity(linear, *operands(rows, 192, 64), gelu=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
+def test_into_a_float32_stream_with_gpt2s_outliers(dtype):
+    stream = normal(3, (70, 128), np.float32).at[:, 5].set(3066)
+    assert_parity(linear, *operands(70, 320, 128, dtype), residual=stream, kernel_dtype=dtype)
+
+
+def test_float32_logits_with_no_bias():
+    assert_parity(linear, *operands(3, 128, 200)[:2], out_dtype=np.float32, kernel_dtype=np.float16)
+
+
+@pytest.mark.parametrize(
+    "tuning", [kernel.Tuning(128, 128), kernel.Tuning(64, 128), kernel.Tuning(64, 64, 128)], ids=str
+)
+def test_blocks_that_take_several_tiles(tuning, few_multiprocessors):
+    def op(*arrays, backend):
+        if backend == "reference":
+            return linear(*arrays[:3], residual=arrays[3], backend=backend)
+        options = dict(gelu=False, out_dtype=np.float32, interpret=backend == "interpret", tuning=tuning)
+        return jax.jit(functools.partial(kernel.linear, **options))(*arrays)
+
+    assert_parity(op, *operands(260, 192, 320), normal(3, (260, 320), np.float32), kernel_dtype=np.float16)
+
+
+@seeded
+@given(rows=st.integers(1, 140), inputs=st.integers(1, 300), outputs=st.integers(1, 140), gelu=st.booleans())
+def test_any_shape(rows, inputs, outputs, gelu):
+    assert_parity(linear, *operands(rows, inputs, outputs), gelu=gelu, residual=normal(3, (rows, outputs), np.float16))
