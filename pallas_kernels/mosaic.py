@@ -80,13 +80,17 @@ def row_layout(rows: int, warps: int, lanes: int, vector: int) -> Any:
     """A register layout for 2-D arrays in which each row is shared by `warps` x `lanes` threads.
 
     A warpgroup holds `rows` rows at a time, and a thread `vector` adjacent columns, so that a row's loads coalesce.
-    Warps that are left over repeat the work of the others.
+    Warps and lanes that are left over repeat the work of the others.
     """
-    rows_per_warp = 32 // lanes
-    spare_warps = 4 // (warps * (rows // rows_per_warp))
+    rows_per_warp = min(rows, 32 // lanes)
     tiling = plgpu.Tiling(((rows, warps * lanes * vector), (rows_per_warp, lanes * vector), (vector,)))
-    warp_dims = (plgpu.Replicated(spare_warps), -5, -4) if spare_warps > 1 else (-5, -4)
-    layout = mgpu.TiledLayout(tiling, warp_dims, (-3, -2), -1, _check_canonical=False).canonicalize()
+
+    def repeated(spare: int, *dims: int) -> tuple[Any, ...]:
+        return (plgpu.Replicated(spare), *dims) if spare > 1 else dims
+
+    warp_dims = repeated(4 // (warps * (rows // rows_per_warp)), -5, -4)
+    lane_dims = repeated(32 // (lanes * rows_per_warp), -3, -2)
+    layout = mgpu.TiledLayout(tiling, warp_dims, lane_dims, -1, _check_canonical=False).canonicalize()
     return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
 
 

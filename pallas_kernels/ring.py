@@ -32,10 +32,11 @@ class Ring(NamedTuple):
         return self.smem.at[slot]
 
     def load(self, step: jax.Array, *sources: Ref) -> None:
-        """The producer starts to fill the step's slot from global memory. Several sources go along its first axis."""
+        """The producer starts to fill the step's slot from global memory. Several sources go one below another."""
         smem, filled = self.claim(step), self.filled.at[self._slot(step)]
         for index, source in enumerate(sources):
-            plgpu.copy_gmem_to_smem(source, smem if len(sources) == 1 else smem.at[index], filled)
+            rows = pl.ds(index * source.shape[0], source.shape[0])
+            plgpu.copy_gmem_to_smem(source, smem if len(sources) == 1 else smem.at[rows], filled)
 
     def publish(self, step: jax.Array) -> None:
         """The producer hands over a slot that it claimed and filled by itself."""

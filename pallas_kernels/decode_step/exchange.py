@@ -7,7 +7,8 @@ The interpreter runs blocks one after another, so there each phase is a launch, 
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import jax
@@ -39,7 +40,6 @@ class Exchange:
     alarm: Ref  # a float32 mailbox, written by the first reader to give up. Then all the others give up too.
     patience: int  # polls before a reader gives up
     interpret: bool
-    gate: int
 
     def publish(self, ref: Ref, value: jax.Array, layout: Any) -> None:
         """Writes `value`, which must come out of arithmetic, to a mailbox. Columns past its end are dropped."""
@@ -59,72 +59,61 @@ class Exchange:
         store(ref, value)
 
     def receive(self, refs: Sequence[Ref], layout: Any, *, columns: int | None = None) -> list[jax.Array]:
-        """Waits until mailboxes of one shape and dtype are full, and returns their values.
+        """Waits until mailboxes of one shape are full, and returns their values.
 
         `columns` widens the last axis to what `layout` needs. The extra columns hold anything.
         """
-        shape, dtype = (*refs[0].shape[:-1], columns or refs[0].shape[-1]), refs[0].dtype
+        shape = (*refs[0].shape[:-1], columns or refs[0].shape[-1])
         if self.interpret:
             padding = [(0, wide - real) for wide, real in zip(shape, refs[0].shape, strict=True)]
             return [jnp.pad(ref[...], padding, constant_values=jnp.nan) for ref in refs]
         tiled = layout.to_mgpu()
-        words = tiled.vector_length * dtype.itemsize // 4
+        registers = tiled.registers_shape(shape)
+        widths = [tiled.vector_length * ref.dtype.itemsize // 4 for ref in refs for _ in np.ndindex(registers)]
 
         @plgpu.inline_mgpu(
             arg_types=(plgpu.RefType(), [plgpu.RefType()] * len(refs)),
-            return_type=[plgpu.ShapeDtypeStruct(shape, dtype, layout)] * len(refs),
+            return_type=[plgpu.ShapeDtypeStruct(shape, ref.dtype, layout) for ref in refs],
         )
         def poll(_: Any, alarm: ir.Value, memrefs: list[ir.Value]) -> list[Any]:
             pointers = [pointer for memref in memrefs for pointer, _ in _places(memref, tiled, shape)]
-            count, i32 = len(pointers) * words, ir.IntegerType.get_signless(32)
+            count, i32 = sum(widths), ir.IntegerType.get_signless(32)
             loaded = llvm.inline_asm(
                 llvm.StructType.get_literal([i32] * (count + 1)),
                 [*pointers, mgpu.utils.memref_ptr(alarm)],
-                _poll_ptx(len(pointers), words, self.patience, len(pointers) > self.gate),
+                _poll_ptx(widths, self.patience),
                 ",".join(["=&r"] * (count + 1) + ["l"] * (len(pointers) + 1)),
                 has_side_effects=True,
             )
-            flat = [llvm.extractvalue(i32, loaded, [i]) for i in range(count)]
-            register_type = tiled.registers_element_type(mgpu.utils.dtype_to_ir_type(dtype))
-            registers = np.empty(len(pointers), object)
-            registers[:] = [_from_words(flat[i : i + words], register_type) for i in range(0, count, words)]
-            return [
-                mgpu.FragmentedArray(_registers=part, _layout=tiled, _is_signed=None)
-                for part in registers.reshape(len(refs), *tiled.registers_shape(shape))
-            ]
+            words = (llvm.extractvalue(i32, loaded, [i]) for i in range(count))
+            return [_from_words(words, ref.dtype, tiled, registers) for ref in refs]
 
-        return poll(self.alarm, list(refs))
+        with jax.named_scope("wait"):  # a span in Mosaic's in-kernel profiler
+            return poll(self.alarm, list(refs))
 
 
-def _poll_ptx(loads: int, words: int, patience: int, gated: bool) -> str:
-    """A thread's bounded spin. Operands: the loaded words, a counter, a pointer for each load, and the alarm's.
+def _poll_ptx(widths: list[int], patience: int) -> str:
+    """A thread's bounded spin on loads of `widths` words. Operands: the words, a counter, their pointers, the alarm's.
 
     A 32-bit word is always written whole, so one comparison a word is enough, for pairs of halves too.
     """
-    count = loads * words
-    polls, alarm = f"${count}", f"${count + 1 + loads}"
+    count = sum(widths)
+    polls, alarm = f"${count}", f"${count + 1 + len(widths)}"
     load_all = "".join(
-        f"ld.relaxed.gpu.global{_access(words)} {_operands(i * words, words)}, [${count + 1 + i}];"
-        for i in range(loads)
+        f"ld.relaxed.gpu.global{_access(width)} {_operands(sum(widths[:i]), width)}, [${count + 1 + i}];"
+        for i, width in enumerate(widths)
     )
     largest = "".join(f"max.u32 word, word, ${i};" for i in range(1, count))
-    gate = f"""
-        ld.relaxed.gpu.global.b32 word, [${count + loads}];
-        setp.eq.u32 waiting, word, 0xffffffff;
-        vote.sync.any.pred waiting, waiting, 0xffffffff;
-        @waiting bra.uni missed;"""
     return f"""{{
         .reg .pred waiting, patient;
         .reg .b32 word;
         mov.u32 {polls}, 0;
     again:
-        {gate if gated else ""}
         {load_all}
         mov.u32 word, $0; {largest}
         setp.eq.u32 waiting, word, 0xffffffff;
         vote.sync.any.pred waiting, waiting, 0xffffffff;
         @!waiting bra.uni done;
-    missed:
         add.u32 {polls}, {polls}, 1;
         and.b32 word, {polls}, {_POLLS_PER_ALARM_CHECK - 1};
         setp.ne.u32 patient, word, 0;
@@ -180,5 +169,11 @@ def _to_words(register: ir.Value) -> list[ir.Value]:
     return [vector.extract(words, [], [i]) for i in range(count)]
 
 
-def _from_words(words: list[ir.Value], register_type: ir.Type) -> ir.Value:
-    return vector.bitcast(register_type, vector.from_elements(ir.VectorType.get((len(words),), words[0].type), words))
+def _from_words(words: Iterator[ir.Value], dtype: np.dtype, layout: Any, shape: tuple[int, ...]) -> Any:
+    """An array whose registers, of that `shape`, are made of the next words."""
+    register_type = layout.registers_element_type(mgpu.utils.dtype_to_ir_type(dtype))
+    count, registers = mgpu.utils.bitwidth(register_type) // 32, np.empty(shape, object)
+    words_type = ir.VectorType.get((count,), ir.IntegerType.get_signless(32))
+    for index in np.ndindex(shape):
+        registers[index] = vector.bitcast(register_type, vector.from_elements(words_type, list(islice(words, count))))
+    return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)

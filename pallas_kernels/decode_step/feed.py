@@ -14,9 +14,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.decode_step import weights
-from pallas_kernels.decode_step.memory import Inputs, Outputs, row_length
-from pallas_kernels.decode_step.schedule import TILE, Schedule, Task, key_tiles
-from pallas_kernels.mosaic import Ref, div
+from pallas_kernels.decode_step.memory import Inputs, Outputs, keys_of
+from pallas_kernels.decode_step.multiply import Multiplier
+from pallas_kernels.decode_step.schedule import Schedule, Task
+from pallas_kernels.mosaic import Ref
 from pallas_kernels.ring import Ring
 
 
@@ -25,6 +26,7 @@ class Feed:
     schedule: Schedule
     inputs: Inputs
     outputs: Outputs
+    multiplier: Multiplier
     ring: Ring
     in_flight: int
 
@@ -37,21 +39,18 @@ class Feed:
         return self._rows(self.inputs.matrices, self.schedule.matrix_row(layer, square, tile), slots)
 
     def cache(self, layer: Any, task: jax.Array, slots: jax.Array) -> jax.Array:
-        schedule, keys, values = self.schedule, self.outputs.keys, self.outputs.values
-        length = row_length(schedule, self.inputs, div(task, schedule.heads))
-        start, count = key_tiles(*schedule.live_keys(length, keys.shape[1])[1:])
-        head = layer * schedule.batch * schedule.heads + task
+        keys, size = keys_of(self.schedule, self.inputs, self.outputs, layer, task), self.schedule.keys_per_slot
 
-        @pl.loop(0, count)
+        @pl.loop(0, keys.count)
         def _(index: jax.Array) -> None:
-            tile = pl.ds(pl.multiple_of(start + index * TILE, 8), TILE)
-            self._load(slots + index, keys.at[head, tile], values.at[head, tile])
+            part = keys.head, pl.ds(pl.multiple_of(keys.start + index * size, 8), size)
+            self._load(slots + index, self.outputs.keys.at[part], self.outputs.values.at[part])
 
-        return slots + count
+        return slots + keys.count
 
     def head(self, layer: Any, first: jax.Array, slots: jax.Array) -> jax.Array:
         def turn(index: jax.Array, slots: jax.Array) -> jax.Array:
-            return self._rows(self.inputs.head, (first + index * self.schedule.blocks) * TILE, slots)
+            return self._rows(self.inputs.head, (first + index * self.schedule.blocks) * self.schedule.outputs, slots)
 
         return lax.fori_loop(0, self.schedule.turns(first, self.schedule.vocab_tiles), turn, slots)
 
@@ -61,7 +60,7 @@ class Feed:
         self.ring.drain(slots)
 
     def _load(self, slot: jax.Array, *tiles: Ref) -> None:
-        """A few slots in flight a block fill the memory bus. More only lengthen the queues that the exchanges wait in."""
+        """A few slots in flight fill the memory bus. More only lengthen the queues that the exchanges wait in."""
         pl.when(slot >= self.in_flight)(lambda: self._landed(slot - self.in_flight))
         self.ring.load(slot, *tiles)
 
@@ -69,12 +68,10 @@ class Feed:
         self.ring.wait(slot)
 
     def _rows(self, matrix: Ref, top: jax.Array, slots: jax.Array) -> jax.Array:
-        """Streams matrix[top : top + 64]. With an odd number of tiles, the last slot's second is out of bounds."""
-        count = pl.cdiv(self.schedule.heads, 2)
+        """Streams one task's rows of a matrix, from `top` on."""
 
-        @pl.loop(0, count)
+        @pl.loop(0, self.multiplier.slots)
         def _(index: jax.Array) -> None:
-            tiles = (matrix.at[pl.ds(top, TILE), pl.ds((2 * index + half) * TILE, TILE)] for half in range(2))
-            self._load(slots + index, *tiles)
+            self._load(slots + index, *(self.multiplier.source(matrix, top, 2 * index + half) for half in range(2)))
 
-        return slots + count
+        return slots + self.multiplier.slots

@@ -12,10 +12,11 @@ from pallas_kernels import mosaic
 from pallas_kernels.backend import sm_count
 from pallas_kernels.decode_step import exchange
 from pallas_kernels.decode_step.feed import Feed
-from pallas_kernels.decode_step.memory import ROW_MULTIPLE, Inputs, Mailboxes, Outputs, Shared
+from pallas_kernels.decode_step.memory import Inputs, Mailboxes, Outputs, Shared
+from pallas_kernels.decode_step.multiply import CudaCores, TensorCores
 from pallas_kernels.decode_step.phases import Phases
 from pallas_kernels.decode_step.reference import Step
-from pallas_kernels.decode_step.schedule import MOST_ROWS, TILE, Schedule
+from pallas_kernels.decode_step.schedule import MOST_ROWS, ROW_MULTIPLE, TILE, Schedule
 from pallas_kernels.decode_step.weights import Stack, Tables
 from pallas_kernels.mosaic import Ref
 
@@ -27,9 +28,9 @@ class Tuning:
     blocks: int  # never more than the multiprocessors: blocks wait for each other, so all must be resident
     patience: int = 1 << 21  # polls before a wait times out: a second or more
     in_flight: int = 3
-    eager: bool = False
-    fence: bool = True
-    gate: int = 1000
+    outputs: int = 32
+    splits: int = 4
+    held: int = 96
     profile_dir: str = ""
 
 
@@ -63,34 +64,37 @@ def decode_step(
     """token, lengths [B] and keys, values [L, B, H, T, 64] -> the `Step`."""
     layers, batch, heads, capacity, _ = keys.shape
     config = tuning or Tuning(3 if interpret else sm_count())  # the interpreter's time goes with the blocks
-    schedule = Schedule(layers, heads, batch, config.blocks, vocab_size, window, epsilon)
+    sizes = (config.outputs, config.splits) if batch == 1 else (TILE, 1)
+    schedule = Schedule(layers, heads, batch, config.blocks, vocab_size, window, epsilon, *sizes)
+    multiplier = CudaCores(schedule, interpret, config.held) if batch == 1 else TensorCores(schedule)
     inputs = Inputs(
-        stack.matrices.reshape(-1, schedule.width),
+        multiplier.as_streamed(stack.matrices),
         stack.biases.reshape(-1),
         mosaic.pad_to_multiples(stack.norms, 1, 1, ROW_MULTIPLE),
         stack.attention_scales,
-        *tables,
+        *tables._replace(head=multiplier.as_streamed(tables.head)),
         token,
         lengths,
     )
-    boxes = Mailboxes(*map(jax.new_ref, Mailboxes.empty(schedule, keys.dtype)))
+    mail_refs = [jax.new_ref(array) for array in Mailboxes.empty(schedule, keys.dtype)]
     outputs = Outputs(
-        jax.empty_ref(jax.ShapeDtypeStruct((schedule.rows, schedule.vocab_tiles * TILE), jnp.float32)),
+        jax.empty_ref(jax.ShapeDtypeStruct((schedule.rows, schedule.vocab_tiles * schedule.outputs), jnp.float32)),
         *(jax.empty_ref(jax.ShapeDtypeStruct((batch,), dtype)) for dtype in (jnp.float32, jnp.int32, jnp.float32)),
         *(jax.new_ref(cache.reshape(-1, capacity, TILE)) for cache in (keys, values)),
     )
 
-    def body(inputs: Inputs, boxes: Mailboxes, outputs: Outputs, phase_ref: Ref, shared: Shared) -> None:
+    def body(inputs: Inputs, mail_refs: list[Ref], outputs: Outputs, phase_ref: Ref, shared: Shared) -> None:
         only = None if phase_ref is None else phase_ref[0]
-        mail = exchange.Exchange(boxes.votes.at[3, 0], config.patience, interpret, config.gate)
+        boxes = Mailboxes.within(schedule, *mail_refs)
+        mail = exchange.Exchange(boxes.alarm, config.patience, interpret)
 
         def producer() -> None:
-            feed = Feed(schedule, inputs, outputs, shared.ring, config.in_flight)
+            feed = Feed(schedule, inputs, outputs, multiplier, shared.operands.ring, config.in_flight)
             feed.finish(schedule.run(feed.tasks(), only))
 
         def consumer() -> None:
             schedule.run(
-                Phases(schedule, inputs, boxes, outputs, shared, mail, config.eager, config.fence).tasks(), only
+                Phases(schedule, inputs, boxes, outputs, shared, mail, multiplier).tasks(), only
             )
 
         mosaic.specialise(1, producer, consumer)
@@ -101,11 +105,11 @@ def decode_step(
         interpret=interpret,
         params={"approx_math": True, "lowering_semantics": plgpu.LoweringSemantics.Lane}
         | (
-            {"profile_space": 400, "profile_dir": config.profile_dir, "profile_bounds_check": True}
+            {"profile_space": 500, "profile_dir": config.profile_dir, "profile_bounds_check": True}
             if config.profile_dir
             else {}
         ),
-        scratch_types=[Shared.scratch(schedule, keys.dtype, bool(config.profile_dir))],
+        scratch_types=[Shared.scratch(schedule, multiplier, keys.dtype, bool(config.profile_dir))],
         grid=(schedule.blocks,),
         grid_names=("block",),
         num_threads=2,
@@ -113,13 +117,13 @@ def decode_step(
     )
 
     def launch_phase(phase: jax.Array, _: None) -> None:
-        launch(inputs, boxes, outputs, phase.reshape(1))
+        launch(inputs, mail_refs, outputs, phase.reshape(1))
 
     if interpret:
         lax.fori_loop(0, schedule.phase_count, launch_phase, None)
     else:
-        launch(inputs, boxes, outputs, None)
+        launch(inputs, mail_refs, outputs, None)
     logits, normaliser, best, logprob, new_keys, new_values = map(jax.freeze, outputs)
-    timed_out = exchange.was_written(jax.freeze(boxes.votes)[3, 0, 0])
+    timed_out = Mailboxes.alarm_rang(jax.freeze(mail_refs[0]))
     caches = new_keys.reshape(keys.shape), new_values.reshape(keys.shape)
     return Step(logits[:batch, :vocab_size], normaliser, best, logprob, timed_out, *caches)

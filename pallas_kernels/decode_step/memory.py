@@ -1,32 +1,35 @@
 """What the persistent kernel keeps in global and in shared memory."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels import mosaic
 from pallas_kernels.decode_attention.softmax import Meeting
 from pallas_kernels.decode_step import exchange
-from pallas_kernels.decode_step.schedule import TILE, Schedule
+from pallas_kernels.decode_step.multiply import Multiplier, Operands
+from pallas_kernels.decode_step.schedule import TILE, Keys, Schedule
 from pallas_kernels.decode_step.weights import EXPANSION
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.ring import Ring
 
 # A layer's float32 mailboxes. Its input is the sum of the first four, one from each cut of the last layer's `down`.
-INPUT, AFTER_ATTENTION = 0, EXPANSION
-# A layer's 16-bit mailboxes: q, k and v; attention's output; the MLP's hidden units; and the two norms.
-QUERY, MIXED, HIDDEN, NORMED = 0, 3, 4, 8
+# With attention in splits, each has a WEIGHT.
+INPUT, AFTER_ATTENTION, WEIGHT = 0, EXPANSION, EXPANSION + 1
+# A layer's 16-bit mailboxes: q, k and v; the MLP's hidden units; the two norms; and each split's attention output.
+QUERY, HIDDEN, NORMED, MIXED = 0, 3, 7, 9
 
-ROW_MULTIPLE = 256  # a warpgroup holds a row as 128 threads x 2 columns
+_MOST_BARRIERS = 32  # in one of Mosaic's arrays
 _SHARED_BYTES = 227 * 1024
 _SMALL_BUFFERS_BYTES = 9 * 1024
 
 
 class Inputs(NamedTuple):
-    matrices: Ref  # [layers * 12 * width, width]
+    matrices: Ref  # the stack's, shaped for the multiplier, as the head is
     biases: Ref  # [layers * 12 * width]
     norms: Ref  # [2 * layers + 1, 2, padded width]
     attention_scales: Ref  # [layers]
@@ -38,18 +41,29 @@ class Inputs(NamedTuple):
 
 
 class Mailboxes(NamedTuple):
-    residuals: Ref  # [layers + 1, 5, rows, width], float32
-    activations: Ref  # [layers + 1, 10, rows, width]
-    votes: Ref  # [4, rows, blocks], float32: each block's best logit, its id, its sum of exp; and the alarm
+    residuals: Ref  # [layers + 1, boxes, rows, width], float32
+    activations: Ref  # [layers + 1, boxes, rows, width]
+    votes: Ref  # [3, rows, blocks], float32: each block's best logit, its id, and its sum of exp
+    alarm: Ref
+
+    @staticmethod
+    def empty(schedule: Schedule, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
+        """One array for each dtype, since filling an array takes a launch. The votes and the alarm follow the layers."""
+        layers, rows, width, splits = schedule.layers + 1, schedule.rows, schedule.width, schedule.splits
+        columns = max(width, pl.cdiv(schedule.blocks, TILE) * TILE)
+        return (
+            exchange.empty((layers + 1, WEIGHT + splits * (splits > 1), rows, columns), jnp.float32),
+            exchange.empty((layers, MIXED + splits, rows, width), dtype),
+        )
 
     @classmethod
-    def empty(cls, schedule: Schedule, dtype: DTypeLike) -> "Mailboxes":
-        layers, rows = schedule.layers + 1, (schedule.rows, schedule.width)
-        return cls(
-            exchange.empty((layers, AFTER_ATTENTION + 1, *rows), jnp.float32),
-            exchange.empty((layers, NORMED + 2, *rows), dtype),
-            exchange.empty((4, schedule.rows, schedule.blocks), jnp.float32),
-        )
+    def within(cls, schedule: Schedule, singles: Ref, halves: Ref) -> "Mailboxes":
+        last = singles.at[schedule.layers + 1]
+        return cls(singles.at[..., : schedule.width], halves, last.at[:3, :, : schedule.blocks], last.at[3, 0])
+
+    @staticmethod
+    def alarm_rang(singles: jax.Array) -> jax.Array:
+        return exchange.was_written(singles[-1, 3, 0, 0])
 
 
 class Outputs(NamedTuple):
@@ -62,25 +76,27 @@ class Outputs(NamedTuple):
 
 
 class Shared(NamedTuple):
-    ring: Ring  # slots of [2, 64, 64]: two tiles of a matrix, or a tile of keys and one of values
-    x_smem: Ref  # [rows, width]: a matrix task's input. A lone row is folded into [8, 256].
-    y_smem: Ref  # [rows, 64], float32: its product, turned so that a row is a sequence again
+    operands: Operands
     meeting: Meeting
 
     @classmethod
-    def scratch(cls, schedule: Schedule, dtype: DTypeLike, profiled: bool) -> "Shared":
-        rows, columns = (8, ROW_MULTIPLE) if schedule.rows == 1 else (schedule.rows, schedule.width)
-        slots = (_SHARED_BYTES - _SMALL_BUFFERS_BYTES - rows * (2 * columns + 4 * TILE)) // (4 * TILE * TILE)
-        return cls(
-            Ring.scratch(mosaic.swizzled((slots - profiled, 2, TILE, TILE), dtype), readers=1, copies=2),
-            mosaic.swizzled((rows, columns), dtype),
-            plgpu.SMEM((schedule.rows, TILE), jnp.float32),
-            Meeting.scratch(TILE),
-        )
+    def scratch(cls, schedule: Schedule, multiplier: Multiplier, dtype: DTypeLike, profiled: bool) -> "Shared":
+        """The ring gets all that the rest leaves."""
+        slot, x = multiplier.scratch(dtype)
+        y = plgpu.SMEM((schedule.rows, schedule.outputs), jnp.float32)
+        room = _SHARED_BYTES - _SMALL_BUFFERS_BYTES - _bytes(x) - _bytes(y) - 6000 * profiled
+        slots = min(room // _bytes(slot), _MOST_BARRIERS)
+        ring = Ring.scratch(plgpu.SMEM((slots, *slot.shape), dtype, transforms=slot.transforms), readers=1, copies=2)
+        return cls(Operands(ring, x, y), Meeting.scratch(TILE))
 
 
-def padded_width(schedule: Schedule) -> int:
-    return -(-schedule.width // ROW_MULTIPLE) * ROW_MULTIPLE
+def _bytes(buffer: Any) -> int:
+    return math.prod(buffer.shape) * jnp.dtype(buffer.dtype).itemsize
+
+
+def keys_of(schedule: Schedule, inputs: Inputs, outputs: Outputs, layer: Any, task: jax.Array) -> Keys:
+    length = row_length(schedule, inputs, schedule.attention_task(task)[0])
+    return schedule.keys(layer, task, length, outputs.keys.shape[1])
 
 
 def row_length(schedule: Schedule, inputs: Inputs, row: jax.Array) -> Any:

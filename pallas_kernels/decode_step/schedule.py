@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,23 @@ from jax import lax
 from pallas_kernels.decode_step.weights import EXPANSION, SQUARES
 from pallas_kernels.mosaic import div, rem
 
-TILE = 64  # the outputs of one matrix task, the head dim, and the keys in one slot of the ring
+TILE = 64  # the head dim, and the width of a slot of the ring
+ROW_MULTIPLE = 256  # a warpgroup holds a row as 128 threads x 2 columns
 MOST_ROWS = 32
 
 # (layer, the task's index in its phase, slots of the ring used so far) -> slots used after it
 type Task = Callable[[Any, jax.Array, jax.Array], jax.Array]
+
+
+class Keys(NamedTuple):
+    """An attention task's share of the cache: `count` slots' worth from `start`, of which [first, end) are live."""
+
+    head: jax.Array  # counted through all the layers and rows
+    start: jax.Array
+    count: jax.Array
+    first: jax.Array
+    end: jax.Array
+    has_room: jax.Array  # for the new token, at `end`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +45,8 @@ class Schedule:
     vocab_size: int
     window: int | None
     epsilon: float
+    outputs: int  # of one matrix task
+    splits: int  # the tasks that share one head's keys
 
     @property
     def width(self) -> int:
@@ -40,12 +54,22 @@ class Schedule:
 
     @property
     def rows(self) -> int:
-        """The batch, padded to what wgmma takes. A lone row is repeated in shared memory instead."""
+        """The batch, padded to what wgmma takes. A lone row does not use it."""
         return 1 if self.batch == 1 else -(-self.batch // 8) * 8
 
     @property
+    def tiles(self) -> int:
+        """The matrix tasks in a square [width, width]."""
+        return self.width // self.outputs
+
+    @property
     def vocab_tiles(self) -> int:
-        return -(-self.vocab_size // TILE)
+        return -(-self.vocab_size // self.outputs)
+
+    @property
+    def keys_per_slot(self) -> int:
+        """With their values, they fill about as much of a slot as a matrix does."""
+        return TILE if self.rows > 1 else 16 * max(self.heads // 4, 1)
 
     def _phases(self) -> tuple[dict[str, int], dict[str, int], dict[str, int]]:
         """The tasks in each phase: before the layers, of one layer, and after them."""
@@ -53,12 +77,12 @@ class Schedule:
         norms = self.rows if self.rows > 1 else 0
         layer = {
             "attention_norm": norms,
-            "qkv": 3 * self.heads,
-            "attend": self.rows * self.heads,
-            "out": self.heads,
+            "qkv": 3 * self.tiles,
+            "attend": self.rows * self.heads * self.splits,
+            "out": self.tiles,
             "mlp_norm": norms,
-            "up": EXPANSION * self.heads,
-            "down": EXPANSION * self.heads,
+            "up": EXPANSION * self.tiles,
+            "down": EXPANSION * self.tiles,
         }
         ending = {"attention_norm": norms, "head": self.blocks, "choose": self.batch}
         return {"embed": self.rows}, {k: n for k, n in layer.items() if n}, {k: n for k, n in ending.items() if n}
@@ -101,17 +125,21 @@ class Schedule:
         return div(end - first + (self.blocks - 1), self.blocks)
 
     def matrix_row(self, layer: Any, square: int, tile: jax.Array) -> jax.Array:
-        """Where a matrix task's 64 rows begin in the stack, counting tiles on from one of the layer's squares."""
-        return ((layer * SQUARES + square) * self.heads + tile) * TILE
+        """Where a matrix task's rows begin in the stack, counting tiles on from one of the layer's squares."""
+        return ((layer * SQUARES + square) * self.tiles + tile) * self.outputs
 
-    def live_keys(self, length: jax.Array, capacity: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """For a row that holds `length` tokens: (whether a slot is free, the first slot it sees, the end of those)."""
+    def attention_task(self, task: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """(row, head, split)."""
+        head = div(task, self.splits)
+        return div(head, self.heads), rem(head, self.heads), rem(task, self.splits)
+
+    def keys(self, layer: Any, task: jax.Array, length: jax.Array, capacity: int) -> Keys:
+        """What an attention task reads, if its row holds `length` tokens."""
         has_room = (length >= 0) & (length < capacity)
         end = jnp.where(has_room, length, 0)
-        return has_room, jnp.int32(0) if self.window is None else jnp.maximum(end - self.window, 0), end
-
-
-def key_tiles(first: jax.Array, end: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """(start, count) of the tiles that cover cache slots [first, end). A swizzled TMA starts at a multiple of 8."""
-    start = div(first, 8) * 8
-    return start, div(end - start + (TILE - 1), TILE)
+        first = jnp.int32(0) if self.window is None else jnp.maximum(end - self.window, 0)
+        start = div(first, 8) * 8  # where a swizzled TMA can
+        slots, split = div(end - start + (self.keys_per_slot - 1), self.keys_per_slot), rem(task, self.splits)
+        before, after = (div(slots * n, self.splits) for n in (split, split + 1))
+        head = layer * self.batch * self.heads + div(task, self.splits)
+        return Keys(head, start + before * self.keys_per_slot, after - before, first, end, has_room)

@@ -7,7 +7,6 @@ import pytest
 
 from pallas_kernels.backend import on_hopper
 from pallas_kernels.decode_step import Stack, Tables, decode_step, exchange, kernel
-from pallas_kernels.decode_step.memory import Mailboxes
 from pallas_kernels.decode_step.schedule import Schedule
 from tests.parity.rule import KERNELS, LENGTHS, assert_parity, normal, random_cache
 
@@ -105,6 +104,5 @@ def test_a_block_that_never_publishes_ends_in_a_timeout(monkeypatch):
 
 
 def test_empty_mailboxes_are_told_from_every_result_of_arithmetic():
-    boxes = Mailboxes.empty(Schedule(1, 1, 1, 3, VOCAB, None, 1e-5), np.float16)
-    assert not exchange.was_written(boxes.votes).any()
+    assert not exchange.was_written(exchange.empty((3,), np.float32)).any()
     assert exchange.was_written(jnp.array([0.0, -1.0, jnp.inf, -jnp.inf, jnp.nan])).all()

@@ -1,0 +1,133 @@
+"""A matrix task's product: a few rows of a matrix, which arrive through the ring, times the task's input.
+
+Several rows go through the tensor cores. A lone row would waste seven eighths of wgmma's narrowest product and wait out
+its latency, so it goes through the CUDA cores.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels import mosaic
+from pallas_kernels.decode_step.schedule import ROW_MULTIPLE, TILE, Schedule
+from pallas_kernels.mosaic import Ref, along_columns
+from pallas_kernels.ring import Ring
+
+ROWS = mosaic.row_layout(8, 1, 16, 4)  # [8n, 64m]
+_LONE_ROW = mosaic.row_layout(1, 1, 16, 2)  # [1, 32m]
+
+
+class Operands(NamedTuple):
+    ring: Ring
+    x_smem: Ref  # the input
+    y_smem: Ref  # [rows, outputs], float32: the product, turned so that a row is a sequence again
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorCores:
+    """The weights are wgmma's left operand, whose 64 rows are fixed, and the batch its right, which may be 8 wide."""
+
+    schedule: Schedule
+    layout = ROWS  # of a product
+
+    def scratch(self, dtype: DTypeLike) -> tuple[Any, Any]:
+        """The types of one slot of the ring, and of the input."""
+        return mosaic.swizzled((2 * TILE, TILE), dtype), mosaic.swizzled((self.schedule.rows, self.schedule.width), dtype)
+
+    def as_streamed(self, matrix: jax.Array) -> jax.Array:
+        return matrix.reshape(-1, self.schedule.width)
+
+    @property
+    def slots(self) -> int:
+        return pl.cdiv(self.schedule.heads, 2)
+
+    def source(self, matrix: Ref, top: jax.Array, half: jax.Array) -> Ref:
+        """What fills a task's `half`-th half slot. With an odd number of heads, the last is out of bounds."""
+        return matrix.at[pl.ds(top, TILE), pl.ds(half * TILE, TILE)]
+
+    def multiply(self, operands: Operands, first: jax.Array, take_input: Callable[[], None]) -> jax.Array:
+        """The slots from `first` on, times what `take_input` puts in `x_smem` -> float32 [rows, 64]."""
+        ring, x_smem, y_smem = operands
+        take_input()
+        plgpu.commit_smem()
+
+        def accumulate(acc: Ref) -> jax.Array:
+            for index in range(self.slots):
+                slot, halves = ring.wait(first + index), min(2, self.schedule.heads - 2 * index)
+                for half in range(halves):
+                    x = x_smem.at[:, pl.ds((2 * index + half) * TILE, TILE)]
+                    plgpu.wgmma(acc, slot.at[pl.ds(half * TILE, TILE)], x.transpose((1, 0)))
+                if index:
+                    plgpu.wgmma_wait(halves)  # this slot's products stay in flight, and the one before is free
+                    ring.release(first + index - 1)
+            return acc[...]
+
+        with jax.named_scope("multiply"):
+            product = pl.run_scoped(accumulate, plgpu.ACC((TILE, self.schedule.rows), jnp.float32))
+        ring.release(first + self.slots - 1)
+        mosaic.store(y_smem.transpose((1, 0)), plgpu.layout_cast(product, plgpu.Layout.WGMMA_TRANSPOSED))
+        return mosaic.load(y_smem, self.layout)
+
+
+@dataclasses.dataclass(frozen=True)
+class CudaCores:
+    """A slot is 8 whole rows of the matrix, and each row belongs to half a warp."""
+
+    schedule: Schedule
+    interpret: bool
+    held: int
+    layout = _LONE_ROW
+
+    def scratch(self, dtype: DTypeLike) -> tuple[Any, Any]:
+        slot = plgpu.SMEM((max(8 * self.schedule.heads, 2 * self.schedule.keys_per_slot), TILE), dtype)
+        return slot, plgpu.SMEM((pl.cdiv(self.schedule.width, ROW_MULTIPLE) * ROW_MULTIPLE,), jnp.float32)
+
+    def as_streamed(self, matrix: jax.Array) -> jax.Array:
+        """A slot has the cache's shape, so a row of the matrix is cut into pieces as long as a key."""
+        return matrix.reshape(-1, TILE)
+
+    @property
+    def slots(self) -> int:
+        return self.schedule.outputs // 8
+
+    def source(self, matrix: Ref, top: jax.Array, half: jax.Array) -> Ref:
+        return matrix.at[pl.ds((top + 4 * half) * self.schedule.heads, 4 * self.schedule.heads)]
+
+    def multiply(self, operands: Operands, first: jax.Array, take_input: Callable[[], None]) -> jax.Array:
+        ring, x_smem, y_smem = operands
+        # While the input is on its way, as many weights as fit go on into registers.
+        held = min(self.slots, self.held // (2 * self.schedule.heads))
+        weights = [self._read(ring.wait(first + index)) for index in range(held)]
+        self._release(ring, first, range(held))
+        take_input()
+        with jax.named_scope("multiply"):
+            shape = (8, self.schedule.width)
+            x = along_columns(mosaic.load(x_smem.at[pl.ds(0, shape[1])], ROWS.reduce(0)), shape, ROWS)
+            sums = []
+            for index in range(self.slots):
+                rows = weights[index] if index < held else self._read(ring.wait(first + index))
+                sums.append((rows.astype(jnp.float32) * x).sum(axis=1))
+        mosaic.store(y_smem.at[0], jnp.concatenate(sums))
+        self._release(ring, first, range(held, self.slots))
+        return mosaic.load(y_smem, self.layout)
+
+    def _read(self, slot: Ref) -> jax.Array:
+        pieces = slot.at[pl.ds(0, 8 * self.schedule.heads)]
+        if self.interpret:  # which cannot reshape a reference
+            return pieces[...].reshape(8, -1)
+        return plgpu.load(pieces.reshape(8, self.schedule.width), layout=ROWS, optimized=False)
+
+    def _release(self, ring: Ring, first: jax.Array, indices: range) -> None:
+        if indices:
+            plgpu.commit_smem()  # the reads must be over before TMA overwrites the slots
+        for index in indices:
+            ring.release(first + index)
+
+
+type Multiplier = TensorCores | CudaCores
