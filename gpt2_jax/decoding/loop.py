@@ -23,7 +23,9 @@ from pallas_kernels.backend import Preferred, default_device
 from pallas_kernels.decode_step import Stack
 
 # Steps between two looks at whether every row has ended. Up to one fewer than this are wasted at the end.
-STEPS_PER_CHECK = {"cpu": 1, "accelerator": 8}
+STEPS_PER_CHECK = {"cpu": 1, "accelerator": 16}
+# Steps of the persistent kernel in one turn of a loop. They share the loop's own launches, and XLA fuses their records.
+UNROLLED = {"cpu": 1, "accelerator": 8}
 
 
 class Plan(NamedTuple):
@@ -195,25 +197,31 @@ def step(model: GPT2, stack: Stack | None, plan: Plan, state: tuple[Rows, KVCach
     return rows, stepped.with_lengths(cache.lengths)  # the loop need not maintain what `all_but_newest` derives
 
 
-def repeat[State](body: Callable[[State], State], state: State, steps: int) -> State:
+def repeat[State](body: Callable[[State], State], state: State, steps: int, unroll: int = 1) -> State:
     """Runs `body` a fixed number of times, for which the device never waits for the host."""
-    return body(state) if steps == 1 else jax.lax.fori_loop(0, steps, lambda _, state: body(state), state)
+    return body(state) if steps == 1 else jax.lax.fori_loop(0, steps, lambda _, now: body(now), state, unroll=unroll)
 
 
-def repeat_while[State](goes_on: Callable[[State], jax.Array], body: Callable[[State], State], state: State) -> State:
+def repeat_while[State](
+    goes_on: Callable[[State], jax.Array], body: Callable[[State], State], state: State, unroll: int = 1
+) -> State:
     """A while loop that tests its condition only now and then, for a `body` that is harmless once it is false."""
-    return jax.lax.while_loop(goes_on, lambda state: repeat(body, state, STEPS_PER_CHECK[platform()]), state)
+    return jax.lax.while_loop(goes_on, lambda state: repeat(body, state, STEPS_PER_CHECK[platform()], unroll), state)
 
 
 def run(
     model: GPT2, stack: Stack | None, plan: Plan, rows: Rows, cache: KVCache, steps: int | None = None
 ) -> tuple[Rows, KVCache]:
     """From rows that have their first token, takes `steps` steps, or with None as many as end every row."""
-    body = functools.partial(step, model, stack, plan)
+    body, unroll = functools.partial(step, model, stack, plan), 1 if stack is None else UNROLLED[platform()]
+
+    def goes_on(state: tuple[Rows, KVCache]) -> jax.Array:
+        return (state[0].output.finish_reason == RUNNING).any()
+
     if steps is None:
-        rows, cache = repeat_while(lambda state: (state[0].output.finish_reason == RUNNING).any(), body, (rows, cache))
+        rows, cache = repeat_while(goes_on, body, (rows, cache), unroll)
     else:
-        rows, cache = repeat(body, (rows, cache), steps)
+        rows, cache = repeat(body, (rows, cache), steps, unroll)
     return rows, all_but_newest(plan, rows, cache)
 
 

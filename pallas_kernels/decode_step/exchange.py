@@ -7,6 +7,7 @@ The interpreter runs blocks one after another, so there each phase is a launch, 
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -14,25 +15,47 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
+from pallas_kernels import mosaic
 from pallas_kernels.mosaic import Ref
 
 _POLLS_PER_ALARM_CHECK = 256
 
 
-def empty(shape: Sequence[int], dtype: DTypeLike) -> jax.Array:
-    """Mailboxes that nothing has been published to."""
-    bits = jnp.dtype(f"int{8 * jnp.dtype(dtype).itemsize}")
-    return jax.lax.bitcast_convert_type(jnp.full(shape, -1, bits), dtype)
+def empty(types: Sequence[jax.ShapeDtypeStruct], step: jax.Array, interpret: bool) -> list[jax.Array]:
+    """Arrays of mailboxes [layers, boxes, rows, 64n] that nothing has been published to, all from one launch.
+
+    `step` is any array that differs between steps. Without it, XLA would make them once and copy them for each.
+    """
+
+    def clear(box: Ref) -> None:
+        layout = mosaic.row_layout(1, 1, 32, 2) if box.shape[0] == 1 else mosaic.row_layout(4, 1, 32, 2)
+        bits = mosaic.filled(box.shape, -1, layout, f"int{8 * box.dtype.itemsize}")
+        box[...] = lax.bitcast_convert_type(bits, box.dtype)
+
+    def body(_: Ref, *refs: Ref) -> None:
+        layer, box = lax.axis_index("layer"), lax.axis_index("box")
+        for ref in refs:
+            pl.when(box < ref.shape[1])(functools.partial(clear, ref.at[layer, box]))
+
+    return mosaic.launch(
+        body,
+        name="empty_mailboxes",
+        interpret=interpret,
+        out_type=list(types),
+        grid=(types[0].shape[0], max(array.shape[1] for array in types)),
+        grid_names=("layer", "box"),
+    )(step)
 
 
 def was_written(value: jax.Array) -> jax.Array:
-    return jax.lax.bitcast_convert_type(value, jnp.int32) != -1
+    return lax.bitcast_convert_type(value, jnp.int32) != -1
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.decode_step import weights
 from pallas_kernels.decode_step.memory import Inputs, Outputs, keys_of
@@ -29,6 +30,7 @@ class Feed:
     multiplier: Multiplier
     ring: Ring
     in_flight: int
+    prefetches: bool
 
     def tasks(self) -> dict[str, Task]:
         squares = {"qkv": weights.QKV, "out": weights.OUT, "up": weights.UP, "down": weights.DOWN}
@@ -36,7 +38,13 @@ class Feed:
         return {**matrices, "attend": self.cache, "head": self.head}
 
     def matrix(self, square: int, layer: Any, tile: jax.Array, slots: jax.Array) -> jax.Array:
-        return self._rows(self.inputs.matrices, self.schedule.matrix_row(layer, square, tile), slots)
+        top = self.schedule.matrix_row(layer, square, tile)
+        if self.prefetches:  # the weights have flushed L2 since the last step
+            plgpu.async_prefetch(self.inputs.biases.at[pl.ds(top, self.schedule.outputs)])
+            if square in (weights.QKV, weights.UP):
+                norm = self.inputs.norms.at[2 * layer + (square == weights.UP)]
+                pl.when(tile == 0)(lambda: plgpu.async_prefetch(norm))
+        return self._rows(self.inputs.matrices, top, slots)
 
     def cache(self, layer: Any, task: jax.Array, slots: jax.Array) -> jax.Array:
         keys, size = keys_of(self.schedule, self.inputs, self.outputs, layer, task), self.schedule.keys_per_slot

@@ -31,6 +31,7 @@ class Tuning:
     outputs: int = 32
     splits: int = 4
     held: int = 96
+    prefetch: bool = True
     profile_dir: str = ""
 
 
@@ -76,7 +77,7 @@ def decode_step(
         token,
         lengths,
     )
-    mail_refs = [jax.new_ref(array) for array in Mailboxes.empty(schedule, keys.dtype)]
+    mail_refs = list(map(jax.new_ref, exchange.empty(Mailboxes.types(schedule, keys.dtype), token, interpret)))
     outputs = Outputs(
         jax.empty_ref(jax.ShapeDtypeStruct((schedule.rows, schedule.vocab_tiles * schedule.outputs), jnp.float32)),
         *(jax.empty_ref(jax.ShapeDtypeStruct((batch,), dtype)) for dtype in (jnp.float32, jnp.int32, jnp.float32)),
@@ -89,7 +90,7 @@ def decode_step(
         mail = exchange.Exchange(boxes.alarm, config.patience, interpret)
 
         def producer() -> None:
-            feed = Feed(schedule, inputs, outputs, multiplier, shared.operands.ring, config.in_flight)
+            feed = Feed(schedule, inputs, outputs, multiplier, shared.operands.ring, config.in_flight, config.prefetch and not interpret)
             feed.finish(schedule.run(feed.tasks(), only))
 
         def consumer() -> None:

@@ -47,14 +47,14 @@ class Mailboxes(NamedTuple):
     alarm: Ref
 
     @staticmethod
-    def empty(schedule: Schedule, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
-        """One array for each dtype, since filling an array takes a launch. The votes and the alarm follow the layers."""
-        layers, rows, width, splits = schedule.layers + 1, schedule.rows, schedule.width, schedule.splits
+    def types(schedule: Schedule, dtype: DTypeLike) -> list[jax.ShapeDtypeStruct]:
+        """One array for each dtype. The votes and the alarm are in a layer of their own, after the others."""
+        layers, rows, width, splits = schedule.layers + 2, schedule.rows, schedule.width, schedule.splits
         columns = max(width, pl.cdiv(schedule.blocks, TILE) * TILE)
-        return (
-            exchange.empty((layers + 1, WEIGHT + splits * (splits > 1), rows, columns), jnp.float32),
-            exchange.empty((layers, MIXED + splits, rows, width), dtype),
-        )
+        return [
+            jax.ShapeDtypeStruct((layers, WEIGHT + splits * (splits > 1), rows, columns), jnp.float32),
+            jax.ShapeDtypeStruct((layers, MIXED + splits, rows, width), dtype),
+        ]
 
     @classmethod
     def within(cls, schedule: Schedule, singles: Ref, halves: Ref) -> "Mailboxes":

@@ -5,6 +5,7 @@ its latency, so it goes through the CUDA cores.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -51,10 +52,12 @@ class TensorCores:
         """What fills a task's `half`-th half slot. With an odd number of heads, the last is out of bounds."""
         return matrix.at[pl.ds(top, TILE), pl.ds(half * TILE, TILE)]
 
-    def multiply(self, operands: Operands, first: jax.Array, take_input: Callable[[], None]) -> jax.Array:
-        """The slots from `first` on, times what `take_input` puts in `x_smem` -> float32 [rows, 64]."""
+    def prepare(self, operands: Operands, first: jax.Array) -> Callable[[], jax.Array]:
+        """Call the result once the input is in `x_smem`: the slots from `first` on times it, float32 [rows, 64]."""
+        return functools.partial(self._multiply, operands, first)
+
+    def _multiply(self, operands: Operands, first: jax.Array) -> jax.Array:
         ring, x_smem, y_smem = operands
-        take_input()
         plgpu.commit_smem()
 
         def accumulate(acc: Ref) -> jax.Array:
@@ -99,22 +102,23 @@ class CudaCores:
     def source(self, matrix: Ref, top: jax.Array, half: jax.Array) -> Ref:
         return matrix.at[pl.ds((top + 4 * half) * self.schedule.heads, 4 * self.schedule.heads)]
 
-    def multiply(self, operands: Operands, first: jax.Array, take_input: Callable[[], None]) -> jax.Array:
-        ring, x_smem, y_smem = operands
-        # While the input is on its way, as many weights as fit go on into registers.
-        held = min(self.slots, self.held // (2 * self.schedule.heads))
-        weights = [self._read(ring.wait(first + index)) for index in range(held)]
-        self._release(ring, first, range(held))
-        take_input()
+    def prepare(self, operands: Operands, first: jax.Array) -> Callable[[], jax.Array]:
+        """While the input is on its way, as many weights as fit go on into registers."""
+        indices = range(min(self.slots, self.held // (2 * self.schedule.heads)))
+        held = [self._read(operands.ring.wait(first + index)) for index in indices]
+        self._release(operands.ring, first, indices)
+        return functools.partial(self._multiply, operands, first, held)
+
+    def _multiply(self, operands: Operands, first: jax.Array, held: list[jax.Array]) -> jax.Array:
+        (ring, x_smem, y_smem), width = operands, self.schedule.width
         with jax.named_scope("multiply"):
-            shape = (8, self.schedule.width)
-            x = along_columns(mosaic.load(x_smem.at[pl.ds(0, shape[1])], ROWS.reduce(0)), shape, ROWS)
+            x = along_columns(mosaic.load(x_smem.at[:width], ROWS.reduce(0)), (8, width), ROWS)
             sums = []
             for index in range(self.slots):
-                rows = weights[index] if index < held else self._read(ring.wait(first + index))
+                rows = held[index] if index < len(held) else self._read(ring.wait(first + index))
                 sums.append((rows.astype(jnp.float32) * x).sum(axis=1))
         mosaic.store(y_smem.at[0], jnp.concatenate(sums))
-        self._release(ring, first, range(held, self.slots))
+        self._release(ring, first, range(len(held), self.slots))
         return mosaic.load(y_smem, self.layout)
 
     def _read(self, slot: Ref) -> jax.Array:

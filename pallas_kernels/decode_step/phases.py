@@ -84,9 +84,10 @@ class Phases:
 
     def qkv(self, layer: Any, tile: jax.Array, slots: jax.Array) -> jax.Array:
         """norm(x) -> some of the queries, keys or values."""
+        multiply, slots = self._prepare(slots)
         bias = self._bias(layer, weights.QKV, tile)
-        product, slots = self._multiply(slots, self._norm_taker(0, layer))
-        self._publish(self._tile(self.boxes.activations, layer, QUERY, tile), product + bias)
+        self._take_norm(0, layer)
+        self._publish(self._tile(self.boxes.activations, layer, QUERY, tile), multiply() + bias)
         return slots
 
     def attend(self, layer: Any, task: jax.Array, slots: jax.Array) -> jax.Array:
@@ -124,39 +125,43 @@ class Phases:
 
     def out(self, layer: Any, tile: jax.Array, slots: jax.Array) -> jax.Array:
         """Attention's output -> some columns of x + projection."""
+        multiply, slots = self._prepare(slots)
         bias = self._bias(layer, weights.OUT, tile)
         parts = [self._tile(self.boxes.residuals, layer, INPUT + part, tile) for part in range(weights.EXPANSION)]
         addend = bias + _sum(self.exchange.receive(parts, self.multiplier.layout))
-        product, slots = self._multiply(slots, lambda: self._take_attention(layer))
-        self._publish(self._tile(self.boxes.residuals, layer, AFTER_ATTENTION, tile), product + addend)
+        self._take_attention(layer)
+        self._publish(self._tile(self.boxes.residuals, layer, AFTER_ATTENTION, tile), multiply() + addend)
         return slots
 
     def up(self, layer: Any, tile: jax.Array, slots: jax.Array) -> jax.Array:
         """norm(x) -> some of the MLP's hidden units."""
+        multiply, slots = self._prepare(slots)
         bias = self._bias(layer, weights.UP, tile)
-        product, slots = self._multiply(slots, self._norm_taker(1, layer))
-        self._publish(self._tile(self.boxes.activations, layer, HIDDEN, tile), tanh_gelu(product + bias))
+        self._take_norm(1, layer)
+        self._publish(self._tile(self.boxes.activations, layer, HIDDEN, tile), tanh_gelu(multiply() + bias))
         return slots
 
     def down(self, layer: Any, tile: jax.Array, slots: jax.Array) -> jax.Array:
         """A quarter of the hidden units -> their share of some columns of the next layer's input."""
+        multiply, slots = self._prepare(slots)
         part, bias = div(tile, self.schedule.tiles), self._bias(layer, weights.DOWN, tile)
         box = self._tile(self.boxes.residuals, layer, AFTER_ATTENTION, rem(tile, self.schedule.tiles))
         layout = self.multiplier.layout
         addend = lax.cond(part == 0, lambda: bias + self.exchange.receive([box], layout)[0], lambda: bias)
-        product, slots = self._multiply(slots, lambda: self._take(self.boxes.activations.at[layer, HIDDEN + part]))
-        self._publish(self._tile(self.boxes.residuals, layer + 1, INPUT, tile), product + addend)
+        self._take(self.boxes.activations.at[layer, HIDDEN + part])
+        self._publish(self._tile(self.boxes.residuals, layer + 1, INPUT, tile), multiply() + addend)
         return slots
 
     def head(self, layer: Any, first: jax.Array, slots: jax.Array) -> jax.Array:
         """norm(x) -> this block's tiles of the logits, and its vote: the best of them and their sum of exp."""
         schedule, layout = self.schedule, self.multiplier.layout
         shape = (schedule.rows, schedule.outputs)
-        self._norm_taker(0, layer)()
+        self._take_norm(0, layer)
 
         def turn(index: jax.Array, carry: tuple[Vote, jax.Array]) -> tuple[Vote, jax.Array]:
             left = (first + index * schedule.blocks) * schedule.outputs
-            logits, slots = self._multiply(carry[1], lambda: None)
+            multiply, slots = self._prepare(carry[1])
+            logits = multiply()
             self.outputs.logits[:, pl.ds(left, schedule.outputs)] = logits
             ids = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=layout) + left
             return carry[0].add(jnp.where(ids < schedule.vocab_size, logits, -jnp.inf), ids), slots
@@ -183,9 +188,9 @@ class Phases:
     def _padded_width(self) -> int:
         return self.inputs.norms.shape[-1]
 
-    def _multiply(self, slots: jax.Array, take_input: Callable[[], None]) -> tuple[jax.Array, jax.Array]:
-        """The ring's next rows of a matrix times the task's input -> (float32 [rows, outputs], slots used)."""
-        return self.multiplier.multiply(self.shared.operands, slots, take_input), slots + self.multiplier.slots
+    def _prepare(self, slots: jax.Array) -> tuple[Callable[[], jax.Array], jax.Array]:
+        """(What multiplies the ring's next rows of a matrix by the input, once that is taken; the slots then used)."""
+        return self.multiplier.prepare(self.shared.operands, slots), slots + self.multiplier.slots
 
     def _publish(self, box: Ref, product: jax.Array) -> None:
         self.exchange.publish(box, product, self.multiplier.layout)
@@ -219,10 +224,11 @@ class Phases:
         centred = real(x - real(x).sum() * (1 / width))
         return centred * lax.rsqrt((centred * centred).sum() * (1 / width) + self.schedule.epsilon) * gain + shift
 
-    def _norm_taker(self, which: int, layer: Any) -> Callable[[], None]:
+    def _take_norm(self, which: int, layer: Any) -> None:
         if self.schedule.rows == 1:
-            return lambda: mosaic.store(self.shared.operands.x_smem, self._normed(which, layer, 0))
-        return lambda: self._take(self.boxes.activations.at[layer, NORMED + which])
+            mosaic.store(self.shared.operands.x_smem, self._normed(which, layer, 0))
+        else:
+            self._take(self.boxes.activations.at[layer, NORMED + which])
 
     def _take_attention(self, layer: Any) -> None:
         """Joins the splits' outputs, each under its share of the softmax's total."""

@@ -68,7 +68,7 @@ def test_a_bad_token_or_a_full_cache_spoils_only_its_own_row():
 def test_nan_with_every_bit_set_and_infinite_weights_end_normally():
     stack, tables, *rest = arguments([70], heads=5)
     # The very bits that mark an empty mailbox.
-    poisoned = [jax.tree.map(lambda a: exchange.empty(a.shape, a.dtype), tree) for tree in (stack, tables)]
+    poisoned = [jax.tree.map(lambda a: jnp.full(a.shape, -1, f"int{8 * a.itemsize}").view(a.dtype), tree) for tree in (stack, tables)]
     for weights in (poisoned, (jax.tree.map(lambda a: a * jnp.inf, stack), tables)):
         step = decode_step(*weights, *rest, vocab_size=VOCAB, backend=KERNELS)
         assert np.isnan(step.logits).all() and not step.timed_out
@@ -104,5 +104,7 @@ def test_a_block_that_never_publishes_ends_in_a_timeout(monkeypatch):
 
 
 def test_empty_mailboxes_are_told_from_every_result_of_arithmetic():
-    assert not exchange.was_written(exchange.empty((3,), np.float32)).any()
+    types = [jax.ShapeDtypeStruct((2, 2, 8, 64), np.float32), jax.ShapeDtypeStruct((2, 3, 1, 192), np.float16)]
+    singles, halves = exchange.empty(types, jnp.zeros(1), KERNELS == "interpret")
+    assert not exchange.was_written(singles).any() and (np.asarray(halves).view(np.int16) == -1).all()
     assert exchange.was_written(jnp.array([0.0, -1.0, jnp.inf, -jnp.inf, jnp.nan])).all()
