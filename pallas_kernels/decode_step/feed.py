@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.decode_step import weights
 from pallas_kernels.decode_step.memory import Inputs, Outputs, keys_of
 from pallas_kernels.decode_step.multiply import Multiplier
-from pallas_kernels.decode_step.schedule import Schedule, Task
+from pallas_kernels.decode_step.schedule import ROW_MULTIPLE, Schedule, Task
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.ring import Ring
 
@@ -43,7 +43,8 @@ class Feed:
             plgpu.async_prefetch(self.inputs.biases.at[pl.ds(top, self.schedule.outputs)])
             if square in (weights.QKV, weights.UP):
                 norm = self.inputs.norms.at[2 * layer + (square == weights.UP)]
-                pl.when(tile == 0)(lambda: plgpu.async_prefetch(norm))
+                piece = norm.at[:, pl.ds(tile * ROW_MULTIPLE, ROW_MULTIPLE)]
+                pl.when(tile < norm.shape[1] // ROW_MULTIPLE)(lambda: plgpu.async_prefetch(piece))
         return self._rows(self.inputs.matrices, top, slots)
 
     def cache(self, layer: Any, task: jax.Array, slots: jax.Array) -> jax.Array:

@@ -31,7 +31,7 @@ class Tuning:
     outputs: int = 32
     splits: int = 4
     held: int = 96
-    prefetch: bool = True
+    prefetch: bool = False
     profile_dir: str = ""
 
 

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from scripts.benchmarks.timing import Timed
 
-_CALLS, _CHAINS = 20, 10
+_CALLS = 400
 _seeds = itertools.count()
 
 
@@ -31,15 +31,13 @@ def ids(shape: tuple[int, ...]) -> jax.Array:
 
 def chained(op: Callable[..., Any], first: Any, *rest: Any) -> Timed:
     """Times `first = op(first, *rest)`. Each call needs the one before, so that none is dropped or overlapped."""
-    op = jax.jit(op)
 
-    @jax.jit
-    def chain(first: Any, *rest: Any) -> Any:
-        for _ in range(_CALLS):
-            first, rest = jax.lax.optimization_barrier((op(first, *rest), rest))
-        return first
+    def call(_: jax.Array, operands: tuple[Any, ...]) -> tuple[Any, ...]:
+        return jax.lax.optimization_barrier((op(*operands), *operands[1:]))
 
-    return Timed(lambda: jax.block_until_ready([chain(first, *rest) for _ in range(_CHAINS)]), _CALLS * _CHAINS)
+    # One loop on the device: dispatching a small op takes longer than running it.
+    chain = jax.jit(lambda *operands: jax.lax.fori_loop(0, _CALLS, call, operands, unroll=10)[0])
+    return Timed(lambda: jax.block_until_ready(chain(first, *rest)), _CALLS)
 
 
 def drawing(draw: Callable[[jax.Array, jax.Array], jax.Array], batch: int) -> Timed:
