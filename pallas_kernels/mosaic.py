@@ -23,22 +23,14 @@ NO_SCORE = -1e30
 TILE = plgpu.Layout.WGMMA  # a [64m, 8n] tile in registers, as the tensor cores hold it
 PER_ROW = TILE.reduce(1)  # one value for each row of such a tile
 PER_COLUMN = TILE.reduce(0)  # one value for each column
-OVERLAP = ()
 
 
 def launch(
     body: Callable[..., None], *, name: str, interpret: bool, params: dict[str, Any] | None = None, **kwargs: Any
 ) -> Callable[..., Any]:
     """`plgpu.kernel`, named for profiles, and run in the race-detecting interpreter if asked."""
-
-    def overlapped(*refs: Ref, **named: Ref) -> None:
-        # Dependent launch: the next kernel sets up while this one runs, and touches no memory until this one is done.
-        plgpu.griddepcontrol_launch_dependents()
-        plgpu.griddepcontrol_wait()
-        body(*refs, **named)
-
     return plgpu.kernel(
-        body if interpret or name not in OVERLAP else overlapped,
+        body,
         kernel_name=name,
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
         compiler_params=plgpu.CompilerParams(**(params or {})),

@@ -12,12 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.decode_step import weights
 from pallas_kernels.decode_step.memory import Inputs, Outputs, keys_of
 from pallas_kernels.decode_step.multiply import Multiplier
-from pallas_kernels.decode_step.schedule import ROW_MULTIPLE, Schedule, Task
+from pallas_kernels.decode_step.schedule import Schedule, Task
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.ring import Ring
 
@@ -30,7 +29,6 @@ class Feed:
     multiplier: Multiplier
     ring: Ring
     in_flight: int
-    prefetches: bool
 
     def tasks(self) -> dict[str, Task]:
         squares = {"qkv": weights.QKV, "out": weights.OUT, "up": weights.UP, "down": weights.DOWN}
@@ -38,24 +36,17 @@ class Feed:
         return {**matrices, "attend": self.cache, "head": self.head}
 
     def matrix(self, square: int, layer: Any, tile: jax.Array, slots: jax.Array) -> jax.Array:
-        top = self.schedule.matrix_row(layer, square, tile)
-        if self.prefetches:  # the weights have flushed L2 since the last step
-            plgpu.async_prefetch(self.inputs.biases.at[pl.ds(top, self.schedule.outputs)])
-            if square in (weights.QKV, weights.UP):
-                norm = self.inputs.norms.at[2 * layer + (square == weights.UP)]
-                piece = norm.at[:, pl.ds(tile * ROW_MULTIPLE, ROW_MULTIPLE)]
-                pl.when(tile < norm.shape[1] // ROW_MULTIPLE)(lambda: plgpu.async_prefetch(piece))
-        return self._rows(self.inputs.matrices, top, slots)
+        return self._rows(self.inputs.matrices, self.schedule.matrix_row(layer, square, tile), slots)
 
     def cache(self, layer: Any, task: jax.Array, slots: jax.Array) -> jax.Array:
         keys, size = keys_of(self.schedule, self.inputs, self.outputs, layer, task), self.schedule.keys_per_slot
 
-        @pl.loop(0, keys.count)
+        @pl.loop(0, keys.slots)
         def _(index: jax.Array) -> None:
             part = keys.head, pl.ds(pl.multiple_of(keys.start + index * size, 8), size)
             self._load(slots + index, self.outputs.keys.at[part], self.outputs.values.at[part])
 
-        return slots + keys.count
+        return slots + keys.slots
 
     def head(self, layer: Any, first: jax.Array, slots: jax.Array) -> jax.Array:
         def turn(index: jax.Array, slots: jax.Array) -> jax.Array:
@@ -65,16 +56,13 @@ class Feed:
 
     def finish(self, slots: jax.Array) -> None:
         """Observes the barriers' last phases, as every waiter must."""
-        pl.loop(jnp.maximum(slots - self.in_flight, 0), slots)(self._landed)
+        pl.loop(jnp.maximum(slots - self.in_flight, 0), slots)(self.ring.wait)
         self.ring.drain(slots)
 
     def _load(self, slot: jax.Array, *tiles: Ref) -> None:
         """A few slots in flight fill the memory bus. More only lengthen the queues that the exchanges wait in."""
-        pl.when(slot >= self.in_flight)(lambda: self._landed(slot - self.in_flight))
+        pl.when(slot >= self.in_flight)(lambda: self.ring.wait(slot - self.in_flight))
         self.ring.load(slot, *tiles)
-
-    def _landed(self, slot: jax.Array) -> None:
-        self.ring.wait(slot)
 
     def _rows(self, matrix: Ref, top: jax.Array, slots: jax.Array) -> jax.Array:
         """Streams one task's rows of a matrix, from `top` on."""

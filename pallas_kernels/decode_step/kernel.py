@@ -1,6 +1,7 @@
 """Launches the persistent decode kernel: one block a multiprocessor, each a producer and a consumer warpgroup."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,18 +22,21 @@ from pallas_kernels.decode_step.weights import Stack, Tables
 from pallas_kernels.mosaic import Ref
 
 _WIDEST = 2048
+_PROFILED_SPANS, _PROFILE_BYTES = 500, 13 * 1024
 
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
     blocks: int  # never more than the multiprocessors: blocks wait for each other, so all must be resident
+    outputs: int  # of one matrix task
+    splits: int  # of one head's keys. Only a lone row can have several.
+    in_flight: int  # slots of a block's ring
     patience: int = 1 << 21  # polls before a wait times out: a second or more
-    in_flight: int = 3
-    outputs: int = 32
-    splits: int = 4
-    held: int = 96
-    prefetch: bool = False
-    profile_dir: str = ""
+    profile_dir: str = ""  # where Mosaic's in-kernel profiler writes a trace of each call
+
+
+def tuning_for(batch: int, blocks: int) -> Tuning:
+    return Tuning(blocks, 32, 2, 2) if batch == 1 else Tuning(blocks, TILE, 1, 3)
 
 
 def unsupported(tables: Tables, cache_shape: tuple[int, ...], dtype: np.dtype) -> str | None:
@@ -64,10 +68,9 @@ def decode_step(
 ) -> Step:
     """token, lengths [B] and keys, values [L, B, H, T, 64] -> the `Step`."""
     layers, batch, heads, capacity, _ = keys.shape
-    config = tuning or Tuning(3 if interpret else sm_count())  # the interpreter's time goes with the blocks
-    sizes = (config.outputs, config.splits) if batch == 1 else (TILE, 1)
-    schedule = Schedule(layers, heads, batch, config.blocks, vocab_size, window, epsilon, *sizes)
-    multiplier = CudaCores(schedule, interpret, config.held) if batch == 1 else TensorCores(schedule)
+    config = tuning or tuning_for(batch, 3 if interpret else sm_count())  # the interpreter's time goes with the blocks
+    schedule = Schedule(layers, heads, batch, config.blocks, vocab_size, window, epsilon, config.outputs, config.splits)
+    multiplier = CudaCores(schedule, interpret) if batch == 1 else TensorCores(schedule)
     inputs = Inputs(
         multiplier.as_streamed(stack.matrices),
         stack.biases.reshape(-1),
@@ -90,27 +93,23 @@ def decode_step(
         mail = exchange.Exchange(boxes.alarm, config.patience, interpret)
 
         def producer() -> None:
-            feed = Feed(schedule, inputs, outputs, multiplier, shared.operands.ring, config.in_flight, config.prefetch and not interpret)
+            feed = Feed(schedule, inputs, outputs, multiplier, shared.operands.ring, config.in_flight)
             feed.finish(schedule.run(feed.tasks(), only))
 
         def consumer() -> None:
-            schedule.run(
-                Phases(schedule, inputs, boxes, outputs, shared, mail, multiplier).tasks(), only
-            )
+            schedule.run(Phases(schedule, inputs, boxes, outputs, shared, mail, multiplier).tasks(), only)
 
         mosaic.specialise(1, producer, consumer)
 
+    params: dict[str, Any] = {"approx_math": True, "lowering_semantics": plgpu.LoweringSemantics.Lane}
+    if config.profile_dir:
+        params |= {"profile_space": _PROFILED_SPANS, "profile_dir": config.profile_dir, "profile_bounds_check": True}
     launch = mosaic.launch(
         body,
         name="decode_step",
         interpret=interpret,
-        params={"approx_math": True, "lowering_semantics": plgpu.LoweringSemantics.Lane}
-        | (
-            {"profile_space": 500, "profile_dir": config.profile_dir, "profile_bounds_check": True}
-            if config.profile_dir
-            else {}
-        ),
-        scratch_types=[Shared.scratch(schedule, multiplier, keys.dtype, bool(config.profile_dir))],
+        params=params,
+        scratch_types=[Shared.scratch(schedule, multiplier, keys.dtype, _PROFILE_BYTES if config.profile_dir else 0)],
         grid=(schedule.blocks,),
         grid_names=("block",),
         num_threads=2,

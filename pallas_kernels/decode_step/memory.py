@@ -80,11 +80,11 @@ class Shared(NamedTuple):
     meeting: Meeting
 
     @classmethod
-    def scratch(cls, schedule: Schedule, multiplier: Multiplier, dtype: DTypeLike, profiled: bool) -> "Shared":
-        """The ring gets all that the rest leaves."""
+    def scratch(cls, schedule: Schedule, multiplier: Multiplier, dtype: DTypeLike, reserved: int) -> "Shared":
+        """The ring gets all that the rest, and `reserved` bytes, leave."""
         slot, x = multiplier.scratch(dtype)
         y = plgpu.SMEM((schedule.rows, schedule.outputs), jnp.float32)
-        room = _SHARED_BYTES - _SMALL_BUFFERS_BYTES - _bytes(x) - _bytes(y) - 13000 * profiled
+        room = _SHARED_BYTES - _SMALL_BUFFERS_BYTES - _bytes(x) - _bytes(y) - reserved
         slots = min(room // _bytes(slot), _MOST_BARRIERS)
         ring = Ring.scratch(plgpu.SMEM((slots, *slot.shape), dtype, transforms=slot.transforms), readers=1, copies=2)
         return cls(Operands(ring, x, y), Meeting.scratch(TILE))

@@ -22,6 +22,7 @@ from pallas_kernels.ring import Ring
 
 ROWS = mosaic.row_layout(8, 1, 16, 4)  # [8n, 64m]
 _LONE_ROW = mosaic.row_layout(1, 1, 16, 2)  # [1, 32m]
+_HELD_REGISTERS = 96  # of each thread, for weights
 
 
 class Operands(NamedTuple):
@@ -39,7 +40,9 @@ class TensorCores:
 
     def scratch(self, dtype: DTypeLike) -> tuple[Any, Any]:
         """The types of one slot of the ring, and of the input."""
-        return mosaic.swizzled((2 * TILE, TILE), dtype), mosaic.swizzled((self.schedule.rows, self.schedule.width), dtype)
+        return mosaic.swizzled((2 * TILE, TILE), dtype), mosaic.swizzled(
+            (self.schedule.rows, self.schedule.width), dtype
+        )
 
     def as_streamed(self, matrix: jax.Array) -> jax.Array:
         return matrix.reshape(-1, self.schedule.width)
@@ -84,7 +87,6 @@ class CudaCores:
 
     schedule: Schedule
     interpret: bool
-    held: int
     layout = _LONE_ROW
 
     def scratch(self, dtype: DTypeLike) -> tuple[Any, Any]:
@@ -104,7 +106,7 @@ class CudaCores:
 
     def prepare(self, operands: Operands, first: jax.Array) -> Callable[[], jax.Array]:
         """While the input is on its way, as many weights as fit go on into registers."""
-        indices = range(min(self.slots, self.held // (2 * self.schedule.heads)))
+        indices = range(min(self.slots, _HELD_REGISTERS // (2 * self.schedule.heads)))
         held = [self._read(operands.ring.wait(first + index)) for index in indices]
         self._release(operands.ring, first, indices)
         return functools.partial(self._multiply, operands, first, held)

@@ -35,7 +35,7 @@ from pallas_kernels.decode_step.memory import (
     row_length,
 )
 from pallas_kernels.decode_step.multiply import ROWS, Multiplier
-from pallas_kernels.decode_step.schedule import ROW_MULTIPLE, TILE, Schedule, Task
+from pallas_kernels.decode_step.schedule import TILE, Schedule, Task
 from pallas_kernels.decode_step.vote import Vote
 from pallas_kernels.embedding.kernel import table_row
 from pallas_kernels.linear.kernel import tanh_gelu
@@ -109,7 +109,7 @@ class Phases:
             return partial
 
         with jax.named_scope("keys"):
-            partial = lax.fori_loop(0, keys.count, step, Partial.of_new_token(q, k, v, is_last))
+            partial = lax.fori_loop(0, keys.slots, step, Partial.of_new_token(q, k, v, is_last))
         mixed, weight = partial.merge(self.shared.meeting)
         mixed += jnp.where(keys.has_room, 0.0, jnp.nan)
         self.exchange.publish(self.boxes.activations.at[layer, MIXED + split, row, columns], mixed, MERGED)
@@ -121,7 +121,7 @@ class Phases:
         def _() -> None:
             self.outputs.keys[keys.head, keys.end], self.outputs.values[keys.head, keys.end] = new[1:]
 
-        return slots + keys.count
+        return slots + keys.slots
 
     def out(self, layer: Any, tile: jax.Array, slots: jax.Array) -> jax.Array:
         """Attention's output -> some columns of x + projection."""

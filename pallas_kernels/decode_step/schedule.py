@@ -20,11 +20,11 @@ type Task = Callable[[Any, jax.Array, jax.Array], jax.Array]
 
 
 class Keys(NamedTuple):
-    """An attention task's share of the cache: `count` slots' worth from `start`, of which [first, end) are live."""
+    """An attention task's share of the cache: `slots` of the ring from key `start`, of which [first, end) are live."""
 
     head: jax.Array  # counted through all the layers and rows
     start: jax.Array
-    count: jax.Array
+    slots: jax.Array
     first: jax.Array
     end: jax.Array
     has_room: jax.Array  # for the new token, at `end`

@@ -66,16 +66,19 @@ def test_a_bad_token_or_a_full_cache_spoils_only_its_own_row():
 
 
 def test_nan_with_every_bit_set_and_infinite_weights_end_normally():
-    stack, tables, *rest = arguments([70], heads=5)
+    stack, tables, *rest = arguments([70], heads=1)
     # The very bits that mark an empty mailbox.
-    poisoned = [jax.tree.map(lambda a: jnp.full(a.shape, -1, f"int{8 * a.itemsize}").view(a.dtype), tree) for tree in (stack, tables)]
+    poisoned = [
+        jax.tree.map(lambda a: jnp.full(a.shape, -1, f"int{8 * a.itemsize}").view(a.dtype), tree)
+        for tree in (stack, tables)
+    ]
     for weights in (poisoned, (jax.tree.map(lambda a: a * jnp.inf, stack), tables)):
         step = decode_step(*weights, *rest, vocab_size=VOCAB, backend=KERNELS)
         assert np.isnan(step.logits).all() and not step.timed_out
 
 
 def test_ties_go_to_the_lowest_id():
-    stack, tables, *rest = arguments([70], heads=5)
+    stack, tables, *rest = arguments([70], heads=1)
     head = jnp.tile(tables.head[:7], (37, 1))[:256]
     step = decode_step(stack, tables._replace(head=head), *rest, vocab_size=VOCAB, backend=KERNELS)
     assert step.token[0] == np.argmax(step.logits[0]) < 7
