@@ -56,12 +56,20 @@ class Feed:
 
     def finish(self, slots: jax.Array) -> None:
         """Observes the barriers' last phases, as every waiter must."""
-        pl.loop(jnp.maximum(slots - self.in_flight, 0), slots)(self.ring.wait)
+
+        @pl.loop(jnp.maximum(slots - self.in_flight, 0), slots)
+        def _(slot: jax.Array) -> None:
+            self.ring.wait(slot)
+
         self.ring.drain(slots)
 
     def _load(self, slot: jax.Array, *tiles: Ref) -> None:
         """A few slots in flight fill the memory bus. More only lengthen the queues that the exchanges wait in."""
-        pl.when(slot >= self.in_flight)(lambda: self.ring.wait(slot - self.in_flight))
+
+        @pl.when(slot >= self.in_flight)
+        def _() -> None:
+            self.ring.wait(slot - self.in_flight)
+
         self.ring.load(slot, *tiles)
 
     def _rows(self, matrix: Ref, top: jax.Array, slots: jax.Array) -> jax.Array:

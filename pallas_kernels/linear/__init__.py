@@ -45,7 +45,7 @@ def linear(
         out_dtype = x.dtype if residual is None else residual.dtype
     unsupported = kernel.unsupported(x, weight, residual, out_dtype)
     return dispatch(
-        choose("linear", backend, unsupported=unsupported),
+        choose("linear", backend, unsupported=unsupported, slower=kernel.slower(x)),
         kernel.linear,
         reference.linear,
         *(x, weight, bias, residual),

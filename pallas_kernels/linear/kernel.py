@@ -51,6 +51,11 @@ def unsupported(x: jax.Array, weight: jax.Array, residual: jax.Array | None, out
     return mosaic.unsupported_dtype(mosaic.HALF_FLOATS, x.dtype) or mosaic.unsupported_dtype(mosaic.FLOATS, out_dtype)
 
 
+def slower(x: jax.Array) -> str | None:
+    """Where XLA's matmul measures faster on an H100: when most of each tile would be padding."""
+    return f"XLA is faster below {mosaic.WGMMA_ROWS} rows" if math.prod(x.shape[:-1]) < mosaic.WGMMA_ROWS else None
+
+
 def tanh_gelu(x: jax.Array) -> jax.Array:
     """x (1 + tanh(u)) / 2, as x / (1 + exp(-2u)): the hardware's own tanh has only 11 bits."""
     factor = -2 * math.sqrt(2 / math.pi) * mosaic.LOG2_E

@@ -77,6 +77,8 @@ def _work(waiting: Any, results: Any, built: Any, turn: Any, patience: float) ->
         for label, timed in ready:
             seconds = _median(timed.run) - (_median(timed.baseline) if timed.baseline else 0)
             results.put(label | {"microseconds": seconds / timed.units * 1e6} | timed.facts)
+    with contextlib.suppress(threading.BrokenBarrierError):
+        built.wait(patience)  # a process that leaves the GPU holds up the one being timed
 
 
 def _median(run: Callable[[], object]) -> float:
