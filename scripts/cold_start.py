@@ -13,17 +13,22 @@ import typer
 
 
 def main(model: str) -> None:
-    for tokens in (1, 32):
-        with tempfile.TemporaryDirectory() as cache:
-            cold, warm = (_seconds(model, tokens, cache) for _ in range(2))
-        print(f"{model}, {tokens} new: {cold:.1f} s with an empty compilation cache, {warm:.1f} s with a warm one")
+    with tempfile.TemporaryDirectory() as cache:
+        for state in ("an empty", "a warm"):
+            first, last = _seconds(model, cache)
+            print(f"{model}, {state} compilation cache: first token after {first:.1f} s, all 32 after {last:.1f} s")
 
 
-def _seconds(model: str, tokens: int, cache: str) -> float:
+def _seconds(model: str, cache: str) -> tuple[float, float]:
     command = [sys.executable, "-m", "gpt2_jax.cli", "generate", "Alan Turing was", "--model", model]
     environment, start = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}, time.perf_counter()
-    subprocess.run([*command, "--max-new-tokens", str(tokens)], env=environment, check=True, stdout=subprocess.DEVNULL)
-    return time.perf_counter() - start
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
+        arrivals = []
+        while process.stdout and process.stdout.read(1):
+            arrivals.append(time.perf_counter() - start)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return arrivals[0], arrivals[-1]
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def main(
     chosen = [case for case in every if re.search(only, f"{case.workload}: {case.who}")]
     if not chosen:
         raise typer.BadParameter(f"no case matches {only!r}")
-    results = list(timing.measure(chosen, os.cpu_count() or 1, patience))
+    results = [row for some in cases.rounds(chosen) for row in timing.measure(some, os.cpu_count() or 1, patience)]
     results = sorted(results + _floors(results), key=lambda row: (row["workload"], row.get("microseconds", 0)))
     Console(width=140).print(_table(results, device.device_kind))
     if json_file:

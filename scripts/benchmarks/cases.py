@@ -8,7 +8,7 @@ SCORED = (32, 1024)
 CPU_PROMPT, CPU_NEW = 32, 64
 OURS, FLOOR, COPY = "gpt2-jax", "floor", "copy"
 
-DECODING = [("1558M", 1), ("124M", 256), ("124M", 32), ("124M", 8), ("124M", 1)]  # the slowest to compile first
+DECODING = [("1558M", 1), ("124M", 256), ("124M", 32), ("124M", 8), ("124M", 1)]  # the largest first
 ATTENTION = (16, 1024, 12, 64)
 NORMS = [(131072, 768), (65536, 1600)]
 
@@ -43,6 +43,13 @@ def on_a_gpu() -> list[Case]:
     for batch in (1, 32):
         against("XLA with a sort", f"top-p draw, batch {batch}", "top_p", batch)
     return [*cases, Case(COPY, "XLA", "jax_peers.copy")]
+
+
+def rounds(chosen: list[Case]) -> list[list[Case]]:
+    """The cases that are built together. The two largest workloads would not fit on the card beside the rest."""
+    large = [decoding(*row) for row in DECODING[:2]]
+    groups = [[case for case in chosen if case.workload == workload] for workload in large]
+    return list(filter(None, [*groups, [case for case in chosen if case.workload not in large]]))
 
 
 def on_a_cpu() -> list[Case]:
