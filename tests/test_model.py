@@ -1,5 +1,7 @@
 """The whole model: kernels against the reference, and the cache against no cache."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -85,3 +87,11 @@ def test_the_default_model_has_124m_parameters():
     config = gpt2_jax.GPT2Config()
     count = sum(leaf.size for leaf in jax.tree.leaves(shapes_only(config)))
     assert count - (config.padded_vocab_size - config.vocab_size) * config.n_embd == 124_439_808
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="tests/lowering checks the GPU's program")
+def test_a_step_on_a_cpu_does_not_copy_the_cache():
+    model = tiny_model(n_layer=3)
+    step = jax.jit(decode_step, donate_argnames="cache").lower(model, TOKENS[:1, 0], KVCache.create(model, 1, 88))
+    makers = re.findall(r"= f32\[3,1,2,88,64\]\S* ([\w-]+)\(", step.compile().as_text())
+    assert "fusion" in makers and "copy" not in makers

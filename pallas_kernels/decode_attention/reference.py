@@ -20,6 +20,8 @@ def decode_attention(
     slot = (layer, jnp.arange(batch), slice(None), lengths)
     keys = keys.at[slot].set(k, mode="drop", wrap_negative_indices=False)
     values = values.at[slot].set(v, mode="drop", wrap_negative_indices=False)
+    # Without this, XLA on a CPU repeats the append inside its readers, and copies the whole cache for each layer.
+    keys, values = jax.lax.optimization_barrier((keys, values))
 
     distance = lengths[:, None, None] - jnp.arange(capacity)
     visible = distance >= 0 if window is None else (distance >= 0) & (distance <= window)  # [B, 1, T]

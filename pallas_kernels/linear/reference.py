@@ -1,8 +1,13 @@
 """The dense layer in plain jax.numpy: the definition that the kernel answers to."""
 
+import math
+
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
+
+_FEW_ROWS = 64
 
 
 def linear(
@@ -15,8 +20,10 @@ def linear(
     out_dtype: DTypeLike,
 ) -> jax.Array:
     """x [..., in] and weight [out, in] -> [..., out]."""
-    wide = jnp.promote_types(x.dtype, jnp.float32)
-    y = jnp.einsum("...i,oi->...o", x, weight, precision="highest", preferred_element_type=wide)
+    if math.prod(x.shape[:-1]) <= _FEW_ROWS:
+        y = lax.platform_dependent(x, weight, cpu=_weights_on_the_left, default=_product)
+    else:
+        y = _product(x, weight)
     if bias is not None:
         y += bias
     if gelu:
@@ -24,3 +31,16 @@ def linear(
     if residual is not None:
         y += residual
     return y.astype(out_dtype)
+
+
+def _product(a: jax.Array, b: jax.Array, spec: str = "...i,oi->...o") -> jax.Array:
+    return jnp.einsum(spec, a, b, precision="highest", preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))
+
+
+def _weights_on_the_left(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """The same product. With few rows, XLA's CPU matmul is two to four times as fast this way round.
+
+    The barriers keep XLA from folding the transposes back in.
+    """
+    columns = lax.optimization_barrier(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]).T)
+    return lax.optimization_barrier(_product(weight, columns, "oi,in->on")).T.reshape(*x.shape[:-1], len(weight))
