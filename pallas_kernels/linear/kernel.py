@@ -52,8 +52,8 @@ def unsupported(x: jax.Array, weight: jax.Array, residual: jax.Array | None, out
 
 
 def slower(x: jax.Array) -> str | None:
-    """Where XLA's matmul measures faster on an H100: when most of each tile would be padding."""
-    return f"XLA is faster below {mosaic.WGMMA_ROWS} rows" if math.prod(x.shape[:-1]) < mosaic.WGMMA_ROWS else None
+    """Where XLA's matmul measures faster on an H100: with no more than one tile of rows."""
+    return f"XLA is faster up to {mosaic.WGMMA_ROWS} rows" if math.prod(x.shape[:-1]) <= mosaic.WGMMA_ROWS else None
 
 
 def tanh_gelu(x: jax.Array) -> jax.Array:

@@ -31,7 +31,7 @@ def main(
         raise typer.BadParameter(f"no case matches {only!r}")
     results = [row for some in cases.rounds(chosen) for row in timing.measure(some, os.cpu_count() or 1, patience)]
     results = sorted(results + _floors(results), key=lambda row: (row["workload"], row.get("microseconds", 0)))
-    Console(width=140).print(_table(results, device.device_kind))
+    Console(width=140, markup=False).print(_table(results, device.device_kind))
     if json_file:
         report = {"device": device.device_kind, "jax": jax.__version__, "results": results}
         json_file.write_text(json.dumps(report, indent=1) + "\n")

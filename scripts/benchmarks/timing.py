@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 _RUNS = 5
+_SECONDS_TO_EXIT = 5
 
 
 class Case(NamedTuple):
@@ -52,6 +53,7 @@ def measure(cases: Sequence[Case], processes: int, patience: float) -> Iterator[
     for workload, who in missing:
         yield {"workload": workload, "who": who, "error": "its process died"}
     for worker in workers:
+        worker.join(_SECONDS_TO_EXIT)
         worker.kill()
 
 
