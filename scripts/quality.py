@@ -16,22 +16,21 @@ _ROWS = 4
 
 
 def main(text_file: Path, model: str = "openai-community/gpt2") -> None:
-    text = text_file.read_text(encoding="utf-8")
-    lm, exact = gpt2_jax.load(model), gpt2_jax.load(model, dtype="float32", backend="reference")
+    text, lm = text_file.read_text(encoding="utf-8"), gpt2_jax.load(model)
     length = lm.config.n_positions
-    tokens = np.array(lm.tokenizer.encode(text)[: _ROWS * length]).reshape(_ROWS, length)
-    forward = jax.jit(gpt2_jax.GPT2.__call__)
-    truth = forward(exact.model, tokens)
-    _report("prefill", forward(lm.model, tokens), truth)
-    _report(f"decode_step, batch {_ROWS}", _step_through(lm.model, tokens), truth)
-    _report("decode_step, batch 1", _step_through(lm.model, tokens[:1]), truth[:1])
-    # Inside a caller's jit, a step goes op by op, as that of a large batch does.
-    _report(f"decode_step inside jit, batch {_ROWS}", jax.jit(_scan_through)(lm.model, tokens), truth)
-
     # Hugging Face's recipe joins the rows of its copy of WikiText, in which a blank line is empty.
     joined = "\n\n".join(line if line.strip() else "" for line in text.splitlines(keepends=True))
     for stride in (length, length // 2):
         print(f"perplexity at stride {stride}: {lm.perplexity(joined, stride=stride):.3f}")
+
+    tokens = np.array(lm.tokenizer.encode(text)[: _ROWS * length]).reshape(_ROWS, length)
+    forward = jax.jit(gpt2_jax.GPT2.__call__)
+    truth = forward(gpt2_jax.load(model, dtype="float32", backend="reference").model, tokens)
+    _report("prefill", forward(lm.model, tokens), truth)
+    # Inside a caller's jit, a step goes op by op, as that of a large batch does.
+    _report(f"decode_step inside jit, batch {_ROWS}", jax.jit(_scan_through)(lm.model, tokens), truth)
+    _report(f"decode_step, batch {_ROWS}", _step_through(lm.model, tokens), truth)
+    _report("decode_step, batch 1", _step_through(lm.model, tokens[:1]), truth[:1])
 
 
 def _step_through(model: gpt2_jax.GPT2, tokens: np.ndarray) -> jax.Array:

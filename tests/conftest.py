@@ -6,6 +6,8 @@ import pytest
 
 # Test processes may share one GPU, so none may reserve most of its memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# On a GPU, XLA spends a minute or more choosing a kernel for the float32 matmuls of each new reference.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0")
 
 GOLDEN = pathlib.Path(__file__).parent / "golden"
 

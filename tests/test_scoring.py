@@ -6,7 +6,7 @@ import pytest
 
 from gpt2_jax.scoring import Score, perplexity, score, score_tokens
 from tests.models import TINY, tiny_model
-from tests.parity.rule import KERNELS
+from tests.parity.rule import KERNELS, needs_attention
 
 SIZE = TINY["n_positions"]
 TEXT = "".join(map(chr, np.random.default_rng(0).integers(1, 200, 300)))
@@ -78,6 +78,7 @@ def test_perplexity_scores_each_token_in_the_first_window_that_holds_it(model, l
     assert perplexity(model, Characters, text, stride=stride) == pytest.approx(expected, rel=1e-4)
 
 
+@needs_attention
 def test_kernels_agree_with_the_reference_and_padding_is_neutral():
     tokens, lengths = np.array([Characters.encode(TEXT[:20])] * 2), np.array([20, 7])
     tokens[1, 7:] = -5

@@ -22,6 +22,7 @@ from pallas_kernels.decode_step.weights import Stack, Tables
 from pallas_kernels.mosaic import Ref
 
 _WIDEST = 2048
+_INTERPRETED_BLOCKS = 3  # the interpreter's time goes with the blocks
 _PROFILED_SPANS, _PROFILE_BYTES = 500, 13 * 1024
 
 
@@ -35,8 +36,11 @@ class Tuning:
     profile_dir: str = ""  # where Mosaic's in-kernel profiler writes a trace of each call
 
 
-def tuning_for(batch: int, blocks: int) -> Tuning:
-    return Tuning(blocks, 32, 2, 2) if batch == 1 else Tuning(blocks, TILE, 1, 3)
+def tuning_for(batch: int, heads: int, blocks: int) -> Tuning:
+    if batch > 1:
+        return Tuning(blocks, outputs=TILE, splits=1, in_flight=3)
+    # The widest model is bound by memory, and a split's keys take room in a ring that its weights need.
+    return Tuning(blocks, outputs=32, splits=2 if heads <= 20 else 1, in_flight=2)
 
 
 def unsupported(tables: Tables, cache_shape: tuple[int, ...], dtype: np.dtype) -> str | None:
@@ -68,7 +72,7 @@ def decode_step(
 ) -> Step:
     """token, lengths [B] and keys, values [L, B, H, T, 64] -> the `Step`."""
     layers, batch, heads, capacity, _ = keys.shape
-    config = tuning or tuning_for(batch, 3 if interpret else sm_count())  # the interpreter's time goes with the blocks
+    config = tuning or tuning_for(batch, heads, _INTERPRETED_BLOCKS if interpret else sm_count())
     schedule = Schedule(layers, heads, batch, config.blocks, vocab_size, window, epsilon, config.outputs, config.splits)
     multiplier = CudaCores(schedule, interpret) if batch == 1 else TensorCores(schedule)
     inputs = Inputs(
