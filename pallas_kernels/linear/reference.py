@@ -27,10 +27,15 @@ def linear(
     if bias is not None:
         y += bias
     if gelu:
-        y = jax.nn.gelu(y, approximate=True)
+        y = _gelu(y)
     if residual is not None:
         y += residual
     return y.astype(out_dtype)
+
+
+def _gelu(y: jax.Array) -> jax.Array:
+    """y (1 + tanh(u)) / 2, as y sigmoid(2u). XLA hands the first form to cuBLAS, whose GELU is coarser than float32."""
+    return y * jax.nn.sigmoid(2 * math.sqrt(2 / math.pi) * (y + 0.044715 * y**3))
 
 
 def _product(a: jax.Array, b: jax.Array, spec: str = "...i,oi->...o") -> jax.Array:

@@ -5,6 +5,7 @@ import pytest
 from tests import hopper
 
 COMPILES = os.environ.get("GPT2_JAX_TEST_COMPILE") == "1"
+needs_compiler = pytest.mark.skipif(not COMPILES, reason="set GPT2_JAX_TEST_COMPILE=1, with the cuda12 extra installed")
 
 
 @pytest.fixture

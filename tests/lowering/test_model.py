@@ -11,7 +11,7 @@ from jax import ShapeDtypeStruct as Shape
 import gpt2_jax
 from gpt2_jax.config import SIZES
 from tests import hopper
-from tests.lowering.conftest import COMPILES
+from tests.lowering.conftest import needs_compiler
 from tests.models import shapes_only
 
 PREFILL = {"embed", "layer_norm", "flash_attention"}
@@ -50,7 +50,7 @@ def test_sampling_in_bfloat16_with_a_window(build):
     assert kernels >= PREFILL | {"decode_attention", "sample"}
 
 
-@pytest.mark.skipif(not COMPILES, reason="set GPT2_JAX_TEST_COMPILE=1, with the cuda12 extra installed")
+@needs_compiler
 @pytest.mark.parametrize("batch", [1, 256])
 def test_no_step_copies_the_cache_or_a_matrix(batch):
     text = hopper.compiled(generate, model_of("124M"), Shape((batch, 100), jnp.int32)).as_text()
@@ -62,3 +62,10 @@ def test_no_step_copies_the_cache_or_a_matrix(batch):
     made = re.findall(r"= f16\[([\d,]+)\]\S* (?:copy|fusion|transpose)\(", step)
     smallest = min(768 * 768, 2 * batch * 768 * 164)  # of the matrices and the cache
     assert all(np.prod(list(map(int, shape.split(",")))) < smallest for shape in made), made
+
+
+@needs_compiler
+def test_float32_does_not_leave_gelu_to_cublas():
+    model = shapes_only(dataclasses.replace(SIZES["124M"], n_layer=1), dtype="float32", backend="reference")
+    text = hopper.compiled(gpt2_jax.GPT2.__call__, model, Shape((1, 256), jnp.int32)).as_text()
+    assert set(re.findall(r'"epilogue":"(\w+)"', text)) == {"DEFAULT", "BIAS"}
