@@ -1,4 +1,4 @@
-"""Which dtype each part of the model is stored and multiplied in. docs/architecture.md gives the measurements."""
+"""Which dtype each part of the model is stored and multiplied in. docs/architecture.md gives the reasons."""
 
 import jax.numpy as jnp
 import numpy as np
