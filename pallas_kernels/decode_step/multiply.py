@@ -40,9 +40,8 @@ class TensorCores:
 
     def scratch(self, dtype: DTypeLike) -> tuple[Any, Any]:
         """The types of one slot of the ring, and of the input."""
-        return mosaic.swizzled((2 * TILE, TILE), dtype), mosaic.swizzled(
-            (self.schedule.rows, self.schedule.width), dtype
-        )
+        slot = mosaic.swizzled((2 * TILE, TILE), dtype)
+        return slot, mosaic.swizzled((self.schedule.rows, self.schedule.width), dtype)
 
     def as_streamed(self, matrix: jax.Array) -> jax.Array:
         return matrix.reshape(-1, self.schedule.width)
