@@ -1,4 +1,4 @@
-"""Checks on token arrays: shapes always, and values wherever they are not traced."""
+"""Token arrays on their way in: their checks, of values wherever those are not traced, and their padded sizes."""
 
 import jax
 import jax.numpy as jnp
@@ -43,3 +43,8 @@ def token_batch(config: GPT2Config, tokens: ArrayLike, lengths: ArrayLike | None
 def check_ids(config: GPT2Config, ids: np.ndarray) -> None:
     if (bad := ids[(ids < 0) | (ids >= config.vocab_size)]).size:
         raise ValueError(f"token id {bad[0]} is outside the vocabulary: ids run from 0 to {config.vocab_size - 1}")
+
+
+def power_of_two(count: int) -> int:
+    """The least power of two that holds `count`."""
+    return 1 << max(count - 1, 0).bit_length()

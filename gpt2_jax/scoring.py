@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 import pallas_kernels as ops
-from gpt2_jax.inputs import check_ids, token_batch
+from gpt2_jax.inputs import check_ids, power_of_two, token_batch
 from gpt2_jax.model import GPT2
 from pallas_kernels.backend import Preferred, default_device
 
@@ -154,8 +154,8 @@ def _run(model: GPT2, windows: Sequence[_Window]) -> list[tuple[np.ndarray, bool
     while done < len(windows):
         # Both sides of a batch are powers of two, so that few shapes ever compile.
         longest = len(windows[longest_first[done]].ids)
-        width = min(max(_power_of_two(longest), _NARROWEST_BATCH), model.config.n_positions)
-        rows = min(max(budget // width, 1), _power_of_two(len(windows)))
+        width = min(max(power_of_two(longest), _NARROWEST_BATCH), model.config.n_positions)
+        rows = min(max(budget // width, 1), power_of_two(len(windows)))
         batch = longest_first[done : done + rows]
         tokens, lengths = np.zeros((rows, width), np.int32), np.zeros(rows, np.int32)
         for row, index in enumerate(batch):
@@ -167,7 +167,3 @@ def _run(model: GPT2, windows: Sequence[_Window]) -> list[tuple[np.ndarray, bool
             results[index] = logprobs[row, scored].copy(), bool(is_greedy[row, scored].all())
         done += rows
     return [results[index] for index in range(len(windows))]
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()

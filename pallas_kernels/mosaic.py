@@ -15,7 +15,6 @@ type Ref = Any
 
 WARPGROUP = 128  # CUDA threads in one Pallas thread
 WGMMA_ROWS = 64  # rows of one tensor-core product
-SWIZZLE_BYTES = 128
 LOG2_E = 1.4426950408889634
 # Below every real score, yet finite, so that a softmax that has seen nothing yet computes no inf - inf.
 NO_SCORE = -1e30

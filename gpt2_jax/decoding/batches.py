@@ -8,7 +8,8 @@ import numpy as np
 from gpt2_jax.config import GPT2Config
 from gpt2_jax.decoding.loop import platform
 from gpt2_jax.decoding.request import Request
-from gpt2_jax.decoding.sampling import PAD, Sampling, power_of_two
+from gpt2_jax.decoding.sampling import PAD, Sampling
+from gpt2_jax.inputs import power_of_two
 from gpt2_jax.model import GPT2
 from pallas_kernels.backend import default_device
 

@@ -21,8 +21,9 @@ from gpt2_jax.decoding import batches, beams, loop
 from gpt2_jax.decoding.batches import Batch, Job
 from gpt2_jax.decoding.loop import Output, Plan, Rows
 from gpt2_jax.decoding.request import Request
-from gpt2_jax.decoding.sampling import pack_newest_first, power_of_two
+from gpt2_jax.decoding.sampling import pack_newest_first
 from gpt2_jax.decoding.stops import Spelling, StopStrings, spell
+from gpt2_jax.inputs import power_of_two
 from gpt2_jax.model import GPT2
 from gpt2_jax.steps import Prediction, fill
 from gpt2_jax.tokenizer import Tokenizer

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gpt2_jax.config import GPT2Config
-from gpt2_jax.inputs import concrete
+from gpt2_jax.inputs import concrete, power_of_two
 
 PAD = -1  # In arrays of ids or bytes: nothing is here.
 
@@ -161,11 +161,6 @@ def check_integer(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise ValueError(f"{name} must be an integer from {least} up, got {value!r}")
     return int(value)
-
-
-def power_of_two(count: int) -> int:
-    """The least power of two that holds `count`."""
-    return 1 << max(count - 1, 0).bit_length()
 
 
 def pack_newest_first(sequences: Sequence[Sequence[int]]) -> np.ndarray:
