@@ -1,8 +1,9 @@
-"""The one place that decides whether an op runs its kernel or its reference."""
+"""The one place that decides whether an op runs a kernel, and which, or its reference."""
 
 import contextlib
 import contextvars
 import dataclasses
+import importlib.util
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ import jax
 
 BACKENDS = ("auto", "pallas", "triton", "reference", "interpret")
 _H100_SM_COUNT = 132
+_NO_TRITON_KERNEL = "it has no Triton kernel"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +26,7 @@ type Backend = str | Preferred
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """What one call of an op runs ("pallas", "interpret" or "reference"), and why."""
+    """What one call of an op runs ("pallas", "triton", "interpret" or "reference"), and why."""
 
     op: str
     backend: str
@@ -53,17 +55,30 @@ def on_hopper() -> bool:
     return getattr(default_device(), "compute_capability", None) == "9.0"
 
 
+def compute_capability() -> int:
+    """As NVIDIA's sm_ names give it: 86 for sm_86. It is 0 on any other maker's device."""
+    major, _, minor = getattr(default_device(), "compute_capability", "").partition(".")
+    return 10 * int(major) + int(minor) if major.isdigit() else 0
+
+
+def triton_obstacle() -> str | None:
+    """Why this machine cannot run the Triton kernels, if it cannot."""
+    if compute_capability() < 80:
+        return f"the kernels need an NVIDIA GPU from sm_80 on, not {default_device().device_kind}"
+    if importlib.util.find_spec("jax_triton") is None:
+        return "the Triton kernels need jax-triton, which the cuda12 and cuda13 extras install"
+    return None
+
+
 def sm_count() -> int:
-    """The multiprocessors that a persistent grid fills. With no GPU, kernels lower for an H100."""
-    return getattr(default_device(), "core_count", _H100_SM_COUNT) if on_hopper() else _H100_SM_COUNT
+    """The multiprocessors that a grid should fill. With no GPU, kernels lower for an H100."""
+    return getattr(default_device(), "core_count", _H100_SM_COUNT) if compute_capability() else _H100_SM_COUNT
 
 
 def check_name(backend: str) -> None:
     """Raises ValueError unless `backend` names a back end that has kernels or a reference."""
     if backend not in BACKENDS:
         raise ValueError(f"unknown backend {backend!r}: use one of {', '.join(BACKENDS)}")
-    if backend == "triton":
-        raise ValueError("backend 'triton' has no kernels in this release: use 'auto' or 'reference'")
 
 
 def check_hardware(backend: str) -> None:
@@ -74,36 +89,56 @@ def check_hardware(backend: str) -> None:
         raise ValueError(
             f"backend 'pallas' needs a Hopper GPU (H100, H200), but JAX runs on {device.device_kind}: use 'auto'"
         )
+    if backend == "triton" and (obstacle := triton_obstacle()):
+        raise ValueError(f"backend 'triton' cannot run here: {obstacle}; use 'auto'")
     if backend == "interpret" and device.platform != "cpu":
         raise ValueError(
             f"backend 'interpret' needs a CPU, but JAX runs on {device.device_kind}: set JAX_PLATFORMS=cpu"
         )
 
 
-def choose(op: str, backend: Backend, *, unsupported: str | None = None, slower: str | None = None) -> Choice:
+def choose(
+    op: str,
+    backend: Backend,
+    *,
+    unsupported: str | None = None,
+    slower: str | None = None,
+    triton_unsupported: str | None = _NO_TRITON_KERNEL,
+) -> Choice:
     """Resolves `backend` for one call of `op`.
 
     Args:
-      unsupported: why the kernel cannot take this call's arguments, if it cannot. A named back end raises.
+      unsupported: why the Pallas kernel cannot take this call's arguments, if it cannot. A named back end raises.
       slower: why the reference is the faster for them, if it is. A named back end runs the kernel anyway.
+      triton_unsupported: the same as `unsupported`, for the Triton kernel.
     """
     name = backend.name if isinstance(backend, Preferred) else backend
     check_name(name)
+    obstacle = triton_unsupported if name == "triton" else unsupported
     if name == "reference":
         choice = Choice(op, name, "asked for")
-    elif name == "auto" and not on_hopper():
-        choice = Choice(op, "reference", f"the kernels need a Hopper GPU, not {default_device().device_kind}")
-    elif (name == "auto" or isinstance(backend, Preferred)) and (obstacle := unsupported or slower):
-        choice = Choice(op, "reference", obstacle)
-    elif unsupported:
-        raise ValueError(f"{op} cannot run on backend {name!r}: {unsupported}; use 'auto' or 'reference'")
     elif name == "auto":
-        choice = Choice(op, "pallas", f"{default_device().device_kind} is a Hopper GPU")
+        choice = Choice(op, *_best(unsupported, slower, triton_unsupported))
+    elif isinstance(backend, Preferred) and (reason := obstacle or slower):
+        choice = Choice(op, "reference", reason)
+    elif obstacle:
+        raise ValueError(f"{op} cannot run on backend {name!r}: {obstacle}; use 'auto' or 'reference'")
     else:
         choice = Choice(op, name, "asked for")
     if (choices := _recording.get()) is not None:
         choices.append(choice)
     return choice
+
+
+def _best(unsupported: str | None, slower: str | None, triton_unsupported: str | None) -> tuple[str, str]:
+    """What "auto" runs, and why: Pallas, or else Triton, or else the reference."""
+    device = default_device().device_kind
+    if on_hopper() and not (unsupported or slower):
+        return "pallas", f"{device} is a Hopper GPU"
+    past_pallas = unsupported or slower if on_hopper() else None
+    if past_triton := triton_obstacle() or triton_unsupported or slower:
+        return "reference", past_pallas or past_triton
+    return "triton", past_pallas or f"{device} is not a Hopper GPU"
 
 
 @contextlib.contextmanager

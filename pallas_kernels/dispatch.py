@@ -2,26 +2,34 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+from jax import lax
 
 from pallas_kernels.backend import Choice
 
 
-def dispatch(
-    choice: Choice, kernel: Callable[..., Any], reference: Callable[..., Any], *arrays: Any, **options: Hashable
-) -> Any:
-    """Calls `reference(*arrays, **options)`, or `kernel` with the same arguments and `interpret=`.
+class WithGradient(NamedTuple):
+    """A kernel with a backward pass of its own. All three functions also get the options."""
 
-    `arrays` are traced and may be None; `options` are static. The kernel's VJP is the reference's.
+    forward: Callable[..., Any]  # (*arrays) -> result
+    remember: Callable[..., Any]  # (*arrays) -> (result, whatever `backward` needs)
+    backward: Callable[..., Any]  # (that, the result's cotangent) -> a gradient for each array, or None
+
+
+type Kernel = Callable[..., Any] | WithGradient
+type _Options = tuple[tuple[str, Hashable], ...]
+
+
+def dispatch(choice: Choice, kernel: Kernel, reference: Callable[..., Any], *arrays: Any, **options: Hashable) -> Any:
+    """Calls `reference(*arrays, **options)`, or `kernel` with the same arguments. A Pallas one also gets `interpret=`.
+
+    `arrays` are traced and may be None; `options` are static. A plain function's VJP is the reference's.
     """
     if choice.is_reference:
         return _call_reference(reference, tuple(options.items()), arrays)
-    return _call_kernel(kernel, reference, choice.interpret, tuple(options.items()), arrays)
-
-
-type _Options = tuple[tuple[str, Hashable], ...]
+    return _call_kernel(kernel, reference, choice.backend, tuple(options.items()), arrays)
 
 
 # Under jit, a model's many calls of one op at one shape are traced and lowered once.
@@ -32,18 +40,30 @@ def _call_reference(reference: Callable[..., Any], options: _Options, arrays: tu
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _call_kernel(
-    kernel: Callable[..., Any],
-    reference: Callable[..., Any],
-    interpret: bool,
-    options: _Options,
-    arrays: tuple[Any, ...],
+    kernel: Kernel, reference: Callable[..., Any], backend: str, options: _Options, arrays: tuple[Any, ...]
 ) -> Any:
-    def forward(*arrays: Any) -> Any:
-        return kernel(*arrays, interpret=interpret, **dict(options))
+    # Inside `shard_map`, whatever comes out of a kernel differs between devices if anything that went in does.
+    axes = frozenset().union(*map(_varying_axes, jax.tree.leaves(arrays)))
+    mode = {} if backend == "triton" else {"interpret": backend == "interpret"}
 
-    def backward(arrays: tuple[Any, ...], cotangent: Any) -> Any:
+    def bound(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *arguments: _varying(function(*arguments, **mode, **dict(options)), axes)
+
+    def reference_backward(arrays: tuple[Any, ...], cotangent: Any) -> Any:
         return jax.vjp(functools.partial(reference, **dict(options)), *arrays)[1](cotangent)
 
-    op = jax.custom_vjp(forward)
-    op.defvjp(lambda *arrays: (forward(*arrays), arrays), backward)
-    return op(*arrays)
+    if isinstance(kernel, WithGradient):
+        op = jax.custom_vjp(bound(kernel.forward))
+        op.defvjp(bound(kernel.remember), bound(kernel.backward))
+    else:
+        op = jax.custom_vjp(forward := bound(kernel))
+        op.defvjp(lambda *arrays: (forward(*arrays), arrays), reference_backward)
+    return op(*_varying(arrays, axes))
+
+
+def _varying_axes(array: jax.Array) -> frozenset[Any]:
+    return jax.typeof(array).manual_axis_type.varying
+
+
+def _varying(arrays: Any, axes: frozenset[Any]) -> Any:
+    return jax.tree.map(lambda a: lax.pcast(a, tuple(axes - _varying_axes(a)), to="varying") if axes else a, arrays)

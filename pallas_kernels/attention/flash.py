@@ -13,9 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from pallas_kernels import mosaic
-from pallas_kernels.attention.reference import Window
+from pallas_kernels.attention.call import Factors, Mask, Operands, Result, Window
 from pallas_kernels.attention.schedule import Queries, Schedule
 from pallas_kernels.mosaic import NO_SCORE, PER_ROW, TILE, WGMMA_ROWS, Ref, along_rows, filled
 from pallas_kernels.ring import Ring
@@ -274,3 +275,15 @@ def packed_attention(qkv: jax.Array, lengths: jax.Array, *, window: Window, scal
     """qkv [B, T, 3H, D] -> [B, T, H, D]."""
     heads = qkv.shape[2] // 3
     return _flash((qkv,) * 3, (0, heads, 2 * heads), (heads, heads), (lengths,) * 2, window, scale, interpret, None)
+
+
+def forward(
+    operands: Operands, mask: Mask, factors: Factors | None, *, window: Window, scale: float, with_lse: bool,
+    out_dtype: DTypeLike, interpret: bool,
+) -> Result:  # fmt: skip
+    if with_lse or factors is not None or mask.segment_ids is not None:
+        raise ValueError("the Pallas kernel takes no segment_ids, scales or return_lse: use backend 'reference'")
+    q, k, v = operands.sources
+    heads = operands.heads, operands.kv_heads
+    out = _flash((q, k, v), operands.first_heads, heads, mask[:2], window, scale, interpret, None)
+    return Result(out.astype(out_dtype), None)

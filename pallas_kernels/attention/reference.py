@@ -1,9 +1,62 @@
-"""Attention in plain jax.numpy: the definition that the kernel answers to."""
+"""Attention in plain jax.numpy: the definition that the kernels answer to."""
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
-type Window = tuple[int | None, int | None]
+from pallas_kernels.attention.call import Factors, Mask, Operands, Result, Window
+
+
+def forward(
+    operands: Operands,
+    mask: Mask,
+    factors: Factors | None,
+    *,
+    window: Window,
+    scale: float,
+    with_lse: bool,
+    out_dtype: DTypeLike,
+) -> Result:
+    """Causal is a right window of 0."""
+    q, k, v = operands.split()
+    live_q = jnp.arange(q.shape[1]) < mask.q_lengths[:, None]
+    live_k = jnp.arange(k.shape[1]) < mask.kv_lengths[:, None]
+    visible = (live_q[:, :, None] & live_k[:, None, :] & _in_reach(mask, window, q.shape[1], k.shape[1]))[:, None]
+
+    # Padding may hold NaN, which a zero weight would not cancel.
+    q = jnp.where(live_q[:, :, None, None], q, 0)
+    k, v = (jnp.repeat(jnp.where(live_k[:, :, None, None], a, 0), q.shape[2] // a.shape[2], axis=2) for a in (k, v))
+
+    scores = _product("bqhd,bkhd->bhqk", q, k) * scale
+    if factors is not None:
+        scores *= factors.scores[:, :, None, None]
+    scores = jnp.where(visible, scores, jnp.finfo(scores.dtype).min)
+    out = _product("bhqk,bkhd->bqhd", jnp.where(visible, jax.nn.softmax(scores), 0).astype(v.dtype), v)
+    if factors is not None:
+        out *= factors.values[:, None, :, None]
+    lse = jnp.where(visible.any(-1), jax.nn.logsumexp(scores, axis=-1), -jnp.inf) if with_lse else None
+    return Result(out.astype(out_dtype), lse)
+
+
+def _in_reach(mask: Mask, window: Window, queries: int, keys: int) -> jax.Array:
+    """[B, Tq, Tk]: whether the key is in the query's window and of its segment."""
+    positions = (mask.kv_lengths - mask.q_lengths)[:, None] + jnp.arange(queries)
+    distance = positions[:, :, None] - jnp.arange(keys)
+    visible = jnp.ones(distance.shape, bool)
+    left, right = window
+    if left is not None:
+        visible &= distance <= left
+    if right is not None:
+        visible &= distance >= -right
+    if mask.segment_ids is not None:
+        visible &= mask.segment_ids[:, :, None] == mask.segment_ids[:, None, :]
+    return visible
+
+
+def _product(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    if a.dtype.itemsize == 1:  # bfloat16 holds every fp8 value, and every device can multiply it
+        a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+    return jnp.einsum(spec, a, b, precision="highest", preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))
 
 
 def attention(
@@ -17,29 +70,9 @@ def attention(
     window: Window,
     scale: float,
 ) -> jax.Array:
-    """q [B, Tq, H, D] and k, v [B, Tk, Hkv, D] -> [B, Tq, H, D]. Causal is a right window of 0."""
-    live_q = jnp.arange(q.shape[1]) < q_lengths[:, None]
-    live_k = jnp.arange(k.shape[1]) < kv_lengths[:, None]
-    visible = live_q[:, :, None] & live_k[:, None, :]  # [B, Tq, Tk]
-    positions = (kv_lengths - q_lengths)[:, None] + jnp.arange(q.shape[1])
-    distance = positions[:, :, None] - jnp.arange(k.shape[1])
-    left, right = window
-    if left is not None:
-        visible &= distance <= left
-    if right is not None:
-        visible &= distance >= -right
-    if segment_ids is not None:
-        visible &= segment_ids[:, :, None] == segment_ids[:, None, :]
-
-    # Padding may hold NaN, which a zero weight would not cancel.
-    q = jnp.where(live_q[:, :, None, None], q, 0)
-    k, v = (jnp.repeat(jnp.where(live_k[:, :, None, None], a, 0), q.shape[2] // a.shape[2], axis=2) for a in (k, v))
-
-    wide = jnp.promote_types(q.dtype, jnp.float32)
-    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, precision="highest", preferred_element_type=wide) * scale
-    scores = jnp.where(visible[:, None], scores, jnp.finfo(wide).min)
-    weights = jnp.where(visible[:, None], jax.nn.softmax(scores), 0).astype(v.dtype)
-    return jnp.einsum("bhqk,bkhd->bqhd", weights, v, precision="highest", preferred_element_type=wide).astype(q.dtype)
+    """q [B, Tq, H, D] and k, v [B, Tk, Hkv, D] -> [B, Tq, H, D]."""
+    call = Operands((q, k, v)), Mask(q_lengths, kv_lengths, segment_ids), None
+    return forward(*call, window=window, scale=scale, with_lse=False, out_dtype=q.dtype).out
 
 
 def packed_attention(qkv: jax.Array, lengths: jax.Array, *, window: Window, scale: float) -> jax.Array:

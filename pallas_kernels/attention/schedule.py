@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.attention.reference import Window
+from pallas_kernels.attention.call import Window
 from pallas_kernels.backend import sm_count
 from pallas_kernels.mosaic import Ref, div, rem
 

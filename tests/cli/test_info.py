@@ -17,7 +17,7 @@ def test_names_what_each_op_runs_and_why(cli):
     assert {"attention", "embed", "layer_norm", "linear", "sample", "token_logprobs"} <= {row[0] for row in rows(out)}
     ((_, stages, backend, reason),) = (row for row in rows(out) if row[0] == "attention")
     assert (stages, backend) == ("prefill, score", "pallas" if on_hopper() else "reference")
-    assert "Hopper" in reason
+    assert ("is a Hopper GPU" if on_hopper() else "need an NVIDIA GPU") in reason
 
 
 def test_a_back_end_that_cannot_take_the_dtype_says_so(cli):
