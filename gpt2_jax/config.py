@@ -2,8 +2,9 @@
 
 import dataclasses
 
-# Three names in transformers for one function: the tanh approximation of GELU.
-_TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+# transformers' names for one function: the tanh approximation of GELU, which is GPT-2's and the kernels'.
+_TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_accurate", "gelu_python_tanh")
+_ACTIVATIONS = (*_TANH_GELUS, "gelu", "relu", "silu", "swish")
 _VOCAB_MULTIPLE = 128
 
 
@@ -33,10 +34,10 @@ class GPT2Config:
                 raise ValueError(f"{name} must be a positive integer, got {value!r}")
         if self.n_embd % self.n_head:
             raise ValueError(f"n_embd={self.n_embd} must be a multiple of n_head={self.n_head}")
-        if self.activation_function not in _TANH_GELUS:
+        if self.activation_function not in _ACTIVATIONS:
             raise ValueError(
                 f"activation_function={self.activation_function!r} is not supported: it must be one of"
-                f" {', '.join(_TANH_GELUS)}"
+                f" {', '.join(_ACTIVATIONS)}"
             )
 
     @property
@@ -46,6 +47,10 @@ class GPT2Config:
     @property
     def mlp_width(self) -> int:
         return self.n_inner or 4 * self.n_embd
+
+    @property
+    def has_tanh_gelu(self) -> bool:
+        return self.activation_function in _TANH_GELUS
 
     @property
     def padded_vocab_size(self) -> int:

@@ -18,6 +18,14 @@ from pallas_kernels.backend import Preferred, check_name
 # The caller supplies it, so that the same blocks run with or without a cache.
 type Attend = Callable[[jax.Array], jax.Array]
 
+# GPT-2's own activation, the tanh GELU, is part of `ops.linear`. Some later checkpoints have one of these.
+_OTHER_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+}
+
 
 def _normal(rngs: nnx.Rngs, shape: tuple[int, int], std: float, dtype: DTypeLike) -> nnx.Param:
     return nnx.Param((jax.random.normal(rngs.params(), shape) * std).astype(dtype))
@@ -55,6 +63,7 @@ class Block(nnx.Module):
         residual_std = std * (2 * config.n_layer) ** -0.5
         linear = functools.partial(Linear, dtype=dtype, backend=backend, rngs=rngs)
         self.head_dim = config.head_dim
+        self.activation = None if config.has_tanh_gelu else _OTHER_ACTIVATIONS[config.activation_function]
         self.ln_1 = LayerNorm(config, dtype, backend)
         self.attn = nnx.Dict(c_attn=linear(width, 3 * width, std), c_proj=linear(width, width, residual_std))
         self.ln_2 = LayerNorm(config, dtype, backend)
@@ -66,7 +75,9 @@ class Block(nnx.Module):
         qkv = self.attn.c_attn(self.ln_1(x))
         mixed = attend(qkv.reshape(*x.shape[:2], -1, self.head_dim))
         x = self.attn.c_proj(mixed.reshape(x.shape), residual=x)
-        hidden = self.mlp.c_fc(self.ln_2(x), gelu=True)
+        hidden = self.mlp.c_fc(self.ln_2(x), gelu=self.activation is None)
+        if self.activation:
+            hidden = self.activation(hidden.astype(jnp.float32)).astype(hidden.dtype)
         return self.mlp.c_proj(hidden, residual=x)
 
 

@@ -39,6 +39,8 @@ def stack_for(model: GPT2, rows: int, cache: KVCache | None) -> Stack | None:
     obstacle = unsupported(_tables(model), (config.n_layer, rows, config.n_head, 0, config.head_dim), model.dtype)
     if config.mlp_width != weights.EXPANSION * config.n_embd:
         obstacle = f"the persistent kernel needs an MLP {weights.EXPANSION} times as wide as the model"
+    if not config.has_tanh_gelu:
+        obstacle = f"the persistent kernel needs the tanh GELU, not {config.activation_function}"
     if cache is not None and cache.keys.dtype != model.dtype:
         obstacle = f"the persistent kernel needs a {model.dtype.name} cache, not {cache.keys.dtype.name}"
     if choose("decode_step", Preferred(model.backend), unsupported=obstacle).is_reference:

@@ -133,7 +133,7 @@ def test_config_fields(folder, saved, loaded):
     ("fields", "message"),
     [
         ({"model_type": "llama"}, "config.json: its model_type is 'llama'"),
-        ({"activation_function": "relu"}, "activation_function='relu' is not supported"),
+        ({"activation_function": "mish"}, "activation_function='mish' is not supported"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"eos_token_id": [1, 2]}, "eos_token_id must be one id"),
         ({"scale_attn_weights": "false"}, "scale_attn_weights must be true or false"),

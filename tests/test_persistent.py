@@ -41,6 +41,7 @@ def test_other_models_and_batches_go_op_by_op():
     assert persistent.stack_for(model, 256, None) is None
     assert persistent.stack_for(model, 1, KVCache.create(model, 1, dtype="bfloat16")) is None
     assert persistent.stack_for(tiny_model(backend=KERNELS, n_inner=64, **SMALL), 1, None) is None
+    assert persistent.stack_for(tiny_model(backend=KERNELS, activation_function="gelu", **SMALL), 1, None) is None
 
 
 @needs_attention
