@@ -7,7 +7,7 @@ from pallas_kernels.elementwise import gelu, residual_add, softmax
 from pallas_kernels.embedding import embed
 from pallas_kernels.linear import linear
 from pallas_kernels.logprobs import greedy_token, token_logprobs
-from pallas_kernels.norm import layer_norm
+from pallas_kernels.norm import layer_norm, rms_norm
 from pallas_kernels.sampling import sample
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "linear",
     "packed_attention",
     "residual_add",
+    "rms_norm",
     "sample",
     "softmax",
     "token_logprobs",

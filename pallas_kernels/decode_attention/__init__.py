@@ -16,6 +16,7 @@ def decode_attention(
     lengths: ArrayLike,
     *,
     layer: ArrayLike = 0,
+    page_table: ArrayLike | None = None,
     window: int | None = None,
     scale: float | None = None,
     backend: Backend = "auto",
@@ -25,10 +26,15 @@ def decode_attention(
     Under jit the append is in place wherever the old cache is dead: in a loop's carry, or donated.
 
     Args:
-      qkv: [B, 3 * heads, dim], the fused projection of the new token: queries, then keys, then values.
-      keys, values: [layers, B, heads, capacity, dim]. Slots from `lengths` on may hold anything.
+      qkv: [B, heads + 2 * kv_heads, dim], the fused projection of the new token: queries, then keys, then values.
+        Query head h uses key head h // (heads // kv_heads).
+      keys, values: [layers, B, kv_heads, capacity, dim], or with a page table [layers, pages, kv_heads, page_size,
+        dim]. A row's slots from `lengths` on may hold anything.
       lengths: [B], the tokens that each row already has. A row with no free slot gives NaN and is left unchanged.
       layer: which layer of the cache to use. It may be traced.
+      page_table: [B, pages a row]. Token t of row b is in slot t % page_size of page `page_table[b, t // page_size]`.
+        An entry for no token that the query sees may hold anything. Any other, if outside the pool, gives NaN for its
+        row. Rows may share pages, apart from those that take the new tokens.
       window: how many earlier keys the query sees, beside its own. None is all.
       scale: 1 / sqrt(dim) by default.
 
@@ -36,27 +42,37 @@ def decode_attention(
       (out [B, heads, dim], keys, values).
     """
     lengths = jnp.asarray(lengths, jnp.int32)
-    if keys.ndim != 5 or keys.shape != values.shape:
-        raise ValueError(
-            f"keys and values must both be [layers, batch, heads, capacity, dim], got {keys.shape} and {values.shape}"
-        )
-    layers, batch, heads, _, dim = keys.shape
-    if qkv.shape != (batch, 3 * heads, dim) or lengths.shape != (batch,):
-        raise ValueError(
-            f"this cache needs qkv {(batch, 3 * heads, dim)} and lengths {(batch,)}, got {qkv.shape} and"
-            f" {lengths.shape}"
-        )
-    if not qkv.dtype == keys.dtype == values.dtype:
-        raise ValueError(f"qkv and the cache must share a dtype, got {qkv.dtype}, {keys.dtype} and {values.dtype}")
-    if isinstance(layer, int) and not 0 <= layer < layers:
-        raise ValueError(f"layer must be from 0 to {layers - 1}, got {layer}")
+    table = None if page_table is None else jnp.asarray(page_table)
+    _check_arrays(qkv, keys, values, lengths, table)
+    if isinstance(layer, int) and not 0 <= layer < len(keys):
+        raise ValueError(f"layer must be from 0 to {len(keys) - 1}, got {layer}")
     if window is not None and window < 0:
         raise ValueError(f"window must be None or at least 0, got {window}")
     return dispatch(
-        choose("decode_attention", backend, unsupported=split_kv.unsupported(keys)),
+        choose("decode_attention", backend, unsupported=split_kv.unsupported(qkv, keys, table)),
         split_kv.decode_attention,
         reference.decode_attention,
         *(qkv, keys, values, lengths, jnp.asarray(layer, jnp.int32)),
+        None if table is None else table.astype(jnp.int32),
         window=window,
-        scale=dim**-0.5 if scale is None else float(scale),
+        scale=keys.shape[-1] ** -0.5 if scale is None else float(scale),
     )
+
+
+def _check_arrays(
+    qkv: jax.Array, keys: jax.Array, values: jax.Array, lengths: jax.Array, table: jax.Array | None
+) -> None:
+    if keys.ndim != 5 or keys.shape != values.shape or 0 in keys.shape[2:]:
+        layout = "batch, kv_heads, capacity" if table is None else "pages, kv_heads, page_size"
+        raise ValueError(f"keys and values must both be [layers, {layout}, dim], got {keys.shape} and {values.shape}")
+    if table is not None and (table.ndim != 2 or not table.shape[1] or not jnp.issubdtype(table.dtype, jnp.integer)):
+        raise ValueError(f"page_table must be integers [batch, pages a row], got {table.dtype} {table.shape}")
+    batch, kv_heads, dim = keys.shape[1] if table is None else len(table), keys.shape[2], keys.shape[4]
+    fits = qkv.ndim == 3 and qkv.shape[::2] == (batch, dim) and lengths.shape == (batch,)
+    if not fits or qkv.shape[1] % kv_heads or qkv.shape[1] < 3 * kv_heads:
+        raise ValueError(
+            f"this cache needs qkv ({batch}, heads + {2 * kv_heads}, {dim}), where heads is a multiple of {kv_heads},"
+            f" and lengths ({batch},), got {qkv.shape} and {lengths.shape}"
+        )
+    if not qkv.dtype == keys.dtype == values.dtype:
+        raise ValueError(f"qkv and the cache must share a dtype, got {qkv.dtype}, {keys.dtype} and {values.dtype}")

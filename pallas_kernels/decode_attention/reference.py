@@ -10,26 +10,46 @@ def decode_attention(
     values: jax.Array,
     lengths: jax.Array,
     layer: jax.Array,
+    page_table: jax.Array | None = None,
     *,
     window: int | None,
     scale: float | jax.Array,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """qkv [B, 3H, D] and keys, values [L, B, H, T, D] -> (out [B, H, D], keys, values)."""
-    q, k, v = jnp.split(qkv, 3, axis=1)
-    batch, capacity = q.shape[0], keys.shape[3]
-    slot = (layer, jnp.arange(batch), slice(None), lengths)
+    """qkv [B, H + 2K, D] and keys, values [L, pages, K, page size, D] -> (out [B, H, D], keys, values).
+
+    With no `page_table` [B, pages a row], row b has one page, number b.
+    """
+    _, pages, kv_heads, page_size, dim = keys.shape
+    q, k, v = jnp.split(qkv, [qkv.shape[1] - 2 * kv_heads, qkv.shape[1] - kv_heads], axis=1)
+    rows = jnp.arange(len(qkv))
+    table = rows[:, None] if page_table is None else page_table
+    capacity = table.shape[1] * page_size
+    has_room = (lengths >= 0) & (lengths < capacity)
+
+    slot = (layer, jnp.where(has_room, table[rows, lengths // page_size], -1), slice(None), lengths % page_size)
     keys = keys.at[slot].set(k, mode="drop", wrap_negative_indices=False)
     values = values.at[slot].set(v, mode="drop", wrap_negative_indices=False)
     # Without this, XLA on a CPU repeats the append inside its readers, and copies the whole cache for each layer.
     keys, values = jax.lax.optimization_barrier((keys, values))
 
-    distance = lengths[:, None, None] - jnp.arange(capacity)
-    visible = distance >= 0 if window is None else (distance >= 0) & (distance <= window)  # [B, 1, T]
+    def by_row(cache: jax.Array) -> jax.Array:  # [B, K, 1, capacity, D]
+        gathered = cache[layer] if page_table is None else cache.at[layer, table].get(mode="clip").swapaxes(1, 2)
+        return gathered.reshape(len(qkv), kv_heads, 1, capacity, dim)
 
+    distance = lengths[:, None] - jnp.arange(capacity)
+    visible = distance >= 0 if window is None else (distance >= 0) & (distance <= window)  # [B, capacity]
+    lost = visible & jnp.repeat((table < 0) | (table >= pages), page_size, axis=1)
+    grouped = q.reshape(len(qkv), kv_heads, q.shape[1] // kv_heads, dim)
+    out = _attend(grouped, by_row(keys), by_row(values), visible[:, None, None], scale).reshape(q.shape)
+    return jnp.where((has_room & ~lost.any(1))[:, None, None], out, jnp.nan).astype(q.dtype), keys, values
+
+
+def _attend(
+    q: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array, scale: float | jax.Array
+) -> jax.Array:
+    """q [..., D], keys and values [..., T, D] and visible [..., T] -> [..., D], in float32 at least."""
     # Products and sums, not einsum: XLA fuses these with the slice, where a matmul would copy the layer out.
     wide = jnp.promote_types(q.dtype, jnp.float32)
-    scores = (q[:, :, None].astype(wide) * keys[layer].astype(wide)).sum(-1) * scale
+    scores = (q[..., None, :].astype(wide) * keys.astype(wide)).sum(-1) * scale
     weights = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(wide).min))
-    out = (weights[..., None] * jnp.where(visible[..., None], values[layer], 0).astype(wide)).sum(-2)
-    has_room = (lengths >= 0) & (lengths < capacity)
-    return jnp.where(has_room[:, None, None], out, jnp.nan).astype(q.dtype), keys, values
+    return (weights[..., None] * jnp.where(visible[..., None], values, 0).astype(wide)).sum(-2)

@@ -30,7 +30,9 @@ def tuning_for(heads: int, reach: int) -> Tuning:
     return Tuning(64, 4, max(1, min(sm_count() // heads, reach // 512)))
 
 
-def unsupported(keys: jax.Array) -> str | None:
+def unsupported(qkv: jax.Array, keys: jax.Array, page_table: jax.Array | None) -> str | None:
+    if page_table is not None or qkv.shape[1] != 3 * keys.shape[2]:
+        return "the kernel takes neither a page table nor grouped heads"
     if keys.size == 0:
         return "the cache is empty"
     if keys.shape[-1] not in (64, 128):
@@ -81,6 +83,7 @@ def decode_attention(
     values: jax.Array,
     lengths: jax.Array,
     layer: jax.Array,
+    page_table: jax.Array | None = None,
     *,
     window: int | None,
     scale: float,

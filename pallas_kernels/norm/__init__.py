@@ -1,4 +1,4 @@
-"""Layer normalisation."""
+"""Layer norm and RMS norm."""
 
 from typing import Any
 
@@ -34,14 +34,43 @@ def layer_norm(
     """
     if x.ndim == 0 or not scale.shape == bias.shape == x.shape[-1:]:
         raise ValueError(f"scale {scale.shape} and bias {bias.shape} must match the last axis of x {x.shape}")
+    return _norm("layer_norm", x, scale, bias, residual, epsilon, out_dtype, backend)
+
+
+def rms_norm(
+    x: jax.Array,
+    scale: jax.Array,
+    *,
+    epsilon: float = 1e-6,
+    residual: jax.Array | None = None,
+    out_dtype: DTypeLike | None = None,
+    backend: Backend = "auto",
+) -> Any:
+    """x / sqrt(mean(x ** 2) + epsilon) * scale over the last axis. The arguments and results are `layer_norm`'s."""
+    if x.ndim == 0 or scale.shape != x.shape[-1:]:
+        raise ValueError(f"scale {scale.shape} must match the last axis of x {x.shape}")
+    return _norm("rms_norm", x, scale, None, residual, epsilon, out_dtype, backend)
+
+
+def _norm(
+    op: str,
+    x: jax.Array,
+    scale: jax.Array,
+    bias: jax.Array | None,
+    residual: jax.Array | None,
+    epsilon: float,
+    out_dtype: DTypeLike | None,
+    backend: Backend,
+) -> Any:
     if residual is not None and residual.shape != x.shape:
         raise ValueError(f"residual {residual.shape} must have the shape of x {x.shape}")
     out_dtype = jnp.dtype(x.dtype if out_dtype is None else out_dtype)
     return dispatch(
-        choose("layer_norm", backend, unsupported=kernel.unsupported(x, residual, out_dtype)),
+        choose(op, backend, unsupported=kernel.unsupported(x, residual, out_dtype)),
         kernel.layer_norm,
         reference.layer_norm,
         *(x, scale, bias, residual),
         epsilon=float(epsilon),
         out_dtype=out_dtype,
+        centre=op == "layer_norm",
     )

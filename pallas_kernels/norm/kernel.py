@@ -37,9 +37,9 @@ def block_layout(rows: int, width: int, *dtypes: DTypeLike) -> tuple[int, Any]:
     return block_rows, mosaic.row_layout(block_rows, warps, _WARP, vector)
 
 
-def normalise(x: jax.Array, width: int, epsilon: float, layout: Any) -> jax.Array:
+def normalise(x: jax.Array, width: int, epsilon: float, centre: bool, layout: Any) -> jax.Array:
     """float32 [rows, padded width], zero from `width` on -> zero mean and unit variance in each row."""
-    centred = x - along_rows(x.sum(axis=1) * (1 / width), x.shape)
+    centred = x - along_rows(x.sum(axis=1) * (1 / width), x.shape) if centre else x
     if x.shape[1] != width:
         centred = jnp.where(plgpu.broadcasted_iota(jnp.int32, x.shape, 1, layout=layout) < width, centred, 0.0)
     variance = (centred * centred).sum(axis=1) * (1 / width)
@@ -49,17 +49,18 @@ def normalise(x: jax.Array, width: int, epsilon: float, layout: Any) -> jax.Arra
 def layer_norm(
     x: jax.Array,
     scale: jax.Array,
-    bias: jax.Array,
+    bias: jax.Array | None,
     residual: jax.Array | None,
     *,
     epsilon: float,
     out_dtype: DTypeLike,
+    centre: bool,
     interpret: bool,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """x [..., width] -> its norm, or with a residual (the norm of the sum, the sum)."""
     width, multiple = x.shape[-1], width_multiple(x.shape[-1])
     terms = [mosaic.pad_to_multiples(a.reshape(-1, width), 1, multiple) for a in (x, residual) if a is not None]
-    shape = terms[0].shape
+    shape, bias = terms[0].shape, jnp.zeros_like(scale) if bias is None else bias
     dtypes = [out_dtype] if residual is None else [out_dtype, jnp.result_type(x, residual)]
     block_rows, layout = block_layout(shape[0], shape[1], x.dtype, *dtypes)
 
@@ -69,7 +70,7 @@ def layer_norm(
         if sum_ref is not None:
             total += mosaic.load(term_refs[1].at[rows], layout)
             sum_ref[rows] = total.astype(sum_ref.dtype)
-        normed = normalise(total, width, epsilon, layout)
+        normed = normalise(total, width, epsilon, centre, layout)
         gain, shift = (along_columns(mosaic.load(ref, layout.reduce(0)), total.shape) for ref in (scale_ref, bias_ref))
         out_ref[rows] = (normed * gain + shift).astype(out_ref.dtype)
 
