@@ -3,8 +3,8 @@
 import contextlib
 import contextvars
 import dataclasses
-import importlib.util
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import Any
 
 import jax
@@ -65,7 +65,7 @@ def triton_obstacle() -> str | None:
     """Why this machine cannot run the Triton kernels, if it cannot."""
     if compute_capability() < 80:
         return f"the kernels need an NVIDIA GPU from sm_80 on, not {default_device().device_kind}"
-    if importlib.util.find_spec("jax_triton") is None:
+    if find_spec("jax_triton") is None:
         return "the Triton kernels need jax-triton, which the cuda12 and cuda13 extras install"
     return None
 

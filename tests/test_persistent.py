@@ -11,7 +11,9 @@ import pytest
 import gpt2_jax
 from gpt2_jax import FinishReason, KVCache, LanguageModel, Tokenizer, persistent
 from tests.models import tiny_model
-from tests.parity.rule import KERNELS, needs_attention
+from tests.parity.rule import KERNELS, needs_attention, needs_pallas
+
+pytestmark = needs_pallas
 
 SMALL = dict(n_layer=1, n_head=1, n_embd=64, dtype="float16")
 

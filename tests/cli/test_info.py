@@ -2,7 +2,6 @@ import re
 
 import jax
 
-from pallas_kernels.backend import on_hopper
 from tests.parity.rule import KERNELS
 
 
@@ -16,8 +15,8 @@ def test_names_what_each_op_runs_and_why(cli):
     assert f"jax {jax.__version__}" in out
     assert {"attention", "embed", "layer_norm", "linear", "sample", "token_logprobs"} <= {row[0] for row in rows(out)}
     ((_, stages, backend, reason),) = (row for row in rows(out) if row[0] == "attention")
-    assert (stages, backend) == ("prefill, score", "pallas" if on_hopper() else "reference")
-    assert ("is a Hopper GPU" if on_hopper() else "need an NVIDIA GPU") in reason
+    assert (stages, backend) == ("prefill, score", "reference" if KERNELS == "interpret" else KERNELS)
+    assert {"pallas": "is a Hopper", "triton": "is not a Hopper", "interpret": "need an NVIDIA"}[KERNELS] in reason
 
 
 def test_a_back_end_that_cannot_take_the_dtype_says_so(cli):

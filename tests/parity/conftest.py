@@ -2,6 +2,24 @@ import jax
 import pytest
 
 from pallas_kernels import backend
+from tests.parity import rule
+
+# The beginnings of the names of the files whose ops have Triton kernels too.
+WITH_TRITON = ("test_attention", "test_decode_attention", "test_norm")
+
+
+def pytest_generate_tests(metafunc):
+    """Runs each test once for each back end that this machine has and its op has a kernel for."""
+    test = metafunc.definition
+    with_triton = test.path.name.startswith(WITH_TRITON) and not test.get_closest_marker("pallas_only")
+    metafunc.parametrize("kernels", [name for name in rule.BACKENDS if with_triton or name != "triton"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def kernels(request, monkeypatch):
+    """The back end that `assert_parity` runs in this test."""
+    monkeypatch.setattr(rule, "under_test", request.param)
+    return request.param
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The parity rule, and the back end that this machine holds to it."""
+"""The parity rule, and the back ends that this machine holds to it."""
 
 import functools
 
@@ -8,11 +8,14 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
-from pallas_kernels.backend import on_hopper
+from pallas_kernels.backend import on_hopper, triton_obstacle
 from tests import hopper
 
 # Never "reference": a kernel is compared with the reference, and the reference with nothing.
-KERNELS = "pallas" if on_hopper() else "interpret"
+_RUNS_HERE = {"pallas": on_hopper(), "triton": not triton_obstacle(), "interpret": jax.default_backend() == "cpu"}
+BACKENDS = [name for name, runs in _RUNS_HERE.items() if runs]
+KERNELS = next(iter(BACKENDS), "interpret")  # the best of them
+under_test = KERNELS  # the `kernels` fixture gives each of them its turn
 LENGTHS = [1, 127, 129, 192, 1023]
 
 # The interpreter takes seconds for a case, and a GPU only has to compile it.
@@ -20,6 +23,9 @@ seeded = settings(max_examples=4, deadline=None, derandomize=True, database=None
 needs_attention = pytest.mark.skipif(
     KERNELS == "interpret" and jax.__version_info__ < (0, 12), reason="only JAX 0.12 interprets the attention kernel"
 )
+needs_pallas = pytest.mark.skipif(KERNELS == "triton", reason="Pallas kernels need a Hopper GPU, or a CPU")
+needs_triton = pytest.mark.skipif("triton" not in BACKENDS, reason=str(triton_obstacle()))
+pallas_only = pytest.mark.pallas_only  # a case that the op's Triton kernel does not take
 
 
 def normal(seed, shape, dtype, scale=1.0):
@@ -41,9 +47,9 @@ def assert_parity(op, *arrays, kernel_dtype=None, **options):
     largest true value. NaN and infinities must be where the truth has them. The kernel's dtype is each
     result's, unless `kernel_dtype` says that it multiplies in a narrower one.
     """
-    if KERNELS == "interpret":  # which takes much that the card does not
+    if under_test == "interpret":  # which takes much that the card does not
         hopper.lowered_text(lambda: op(*arrays, **options, backend="pallas"))
-    got = op(*arrays, **options, backend=KERNELS)
+    got = op(*arrays, **options, backend=under_test)
     plain = op(*arrays, **options, backend="reference")
     needs_double = any(_is_float(a) and a.dtype == jnp.float32 for a in jax.tree.leaves((arrays, options, got)))
     wide = np.float64 if needs_double else np.float32
