@@ -15,9 +15,7 @@ def reach(segment_ids: jax.Array, size: int, other_size: int) -> jax.Array:
     index = jnp.arange(other_low.shape[1], dtype=jnp.int32)
     first, end = jnp.where(meets, index, len(index)).min(2), jnp.where(meets, index + 1, 0).max(2)
     within = (index >= first[..., None]) & (index < end[..., None])
-    same = (
-        (other_low[:, None] == high[:, :, None]) & (other_high[:, None] == low[:, :, None])
-    )
+    same = (other_low[:, None] == high[:, :, None]) & (other_high[:, None] == low[:, :, None])
     return jnp.stack([first, end, (same | ~within).all(2).astype(jnp.int32)], axis=2)
 
 
