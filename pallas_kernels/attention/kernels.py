@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels.attention import flash
@@ -22,6 +23,8 @@ def pick(q: jax.Array, scale: float, out_dtype: DTypeLike, backend: Backend) -> 
 def paired(forward: Callable[..., Result], backward: Callable[..., Operands]) -> WithGradient:
     """`forward` has the reference's signature. `backward` is (operands, mask, result, cotangent, *, window, scale)."""
 
+    forward, backward = _rows_under_vmap(forward), _rows_under_vmap(backward)
+
     def remember(operands: Operands, mask: Mask, factors: Factors | None, *, with_lse: bool, **options: Any) -> Any:
         result = forward(operands, mask, factors, with_lse=True, **options)
         return result if with_lse else result._replace(lse=None), (operands, mask, result)
@@ -30,3 +33,24 @@ def paired(forward: Callable[..., Result], backward: Callable[..., Operands]) ->
         return backward(*kept, cotangent, **options), None, None
 
     return WithGradient(forward, remember, pull_back)
+
+
+def _rows_under_vmap(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Every array of a call begins with the batch axis, so `jax.vmap` only has to give the kernel more rows."""
+
+    def call(*arrays: Any, **options: Any) -> Any:
+        mappable = jax.custom_batching.custom_vmap(lambda *arrays: kernel(*arrays, **options))
+
+        @mappable.def_vmap
+        def _(size: int, mapped: list[Any], *arrays: Any) -> Any:
+            def as_rows(array: jax.Array, is_mapped: bool) -> jax.Array:
+                return jax.lax.collapse(array if is_mapped else jnp.broadcast_to(array, (size, *array.shape)), 0, 2)
+
+            result = mappable(*jax.tree.map(as_rows, list(arrays), mapped))
+            return jax.tree.map(lambda a: a.reshape(size, -1, *a.shape[1:]), result), jax.tree.map(
+                lambda _: True, result
+            )
+
+        return mappable(*arrays)
+
+    return call

@@ -18,7 +18,8 @@ def forward(
     out_dtype: DTypeLike,
 ) -> Result:
     """Causal is a right window of 0."""
-    q, k, v = operands.split()
+    # bfloat16 holds every fp8 value, and the small weights of a long row, which fp8 does not.
+    q, k, v = (a.astype(jnp.bfloat16) if a.dtype.itemsize == 1 else a for a in operands.split())
     live_q = jnp.arange(q.shape[1]) < mask.q_lengths[:, None]
     live_k = jnp.arange(k.shape[1]) < mask.kv_lengths[:, None]
     visible = (live_q[:, :, None] & live_k[:, None, :] & _in_reach(mask, window, q.shape[1], k.shape[1]))[:, None]
@@ -54,8 +55,6 @@ def _in_reach(mask: Mask, window: Window, queries: int, keys: int) -> jax.Array:
 
 
 def _product(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    if a.dtype.itemsize == 1:  # bfloat16 holds every fp8 value, and every device can multiply it
-        a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
     return jnp.einsum(spec, a, b, precision="highest", preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))
 
 
