@@ -40,6 +40,16 @@ def token_batch(config: GPT2Config, tokens: ArrayLike, lengths: ArrayLike | None
     return jnp.asarray(ids, jnp.int32), jnp.asarray(counts, jnp.int32)
 
 
+def positions_in_segments(tokens: jax.Array, segment_ids: ArrayLike | None) -> jax.Array:
+    """[B, T]: each token's place in its run of equal ids, or with no ids in its row."""
+    columns = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+    if segment_ids is None:
+        return columns
+    if (ids := jnp.asarray(segment_ids)).shape != tokens.shape:
+        raise ValueError(f"segment_ids must have the shape of tokens, {tokens.shape}, got {ids.shape}")
+    return columns - jax.lax.cummax(jnp.where(ids != jnp.roll(ids, 1, axis=1), columns, 0), axis=1)
+
+
 def check_ids(config: GPT2Config, ids: np.ndarray) -> None:
     if (bad := ids[(ids < 0) | (ids >= config.vocab_size)]).size:
         raise ValueError(f"token id {bad[0]} is outside the vocabulary: ids run from 0 to {config.vocab_size - 1}")

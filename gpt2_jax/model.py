@@ -11,7 +11,8 @@ from jax.typing import ArrayLike, DTypeLike
 import pallas_kernels as ops
 from gpt2_jax import dtypes
 from gpt2_jax.config import GPT2Config
-from gpt2_jax.inputs import token_batch
+from gpt2_jax.dropout import NO_DROPOUT, Dropout
+from gpt2_jax.inputs import positions_in_segments, token_batch
 from pallas_kernels.backend import Preferred, check_name
 
 # One layer's attention: the fused projection [B, T, 3 * heads, dim] -> [B, T, heads, dim].
@@ -71,14 +72,19 @@ class Block(nnx.Module):
             c_fc=linear(width, config.mlp_width, std), c_proj=linear(config.mlp_width, width, residual_std)
         )
 
-    def __call__(self, x: jax.Array, attend: Attend) -> jax.Array:
+    def __call__(self, x: jax.Array, attend: Attend, dropout: Dropout = NO_DROPOUT) -> jax.Array:
         qkv = self.attn.c_attn(self.ln_1(x))
         mixed = attend(qkv.reshape(*x.shape[:2], -1, self.head_dim))
-        x = self.attn.c_proj(mixed.reshape(x.shape), residual=x)
+        x = _add(x, self.attn.c_proj, mixed.reshape(x.shape), dropout.at(0))
         hidden = self.mlp.c_fc(self.ln_2(x), gelu=self.activation is None)
         if self.activation:
             hidden = self.activation(hidden.astype(jnp.float32)).astype(hidden.dtype)
-        return self.mlp.c_proj(hidden, residual=x)
+        return _add(x, self.mlp.c_proj, hidden, dropout.at(1))
+
+
+def _add(x: jax.Array, projection: Linear, branch: jax.Array, dropout: Dropout) -> jax.Array:
+    """x + dropout(projection(branch)). With no dropout, the sum is part of the matmul."""
+    return x + dropout(projection(branch)) if dropout.rate else projection(branch, residual=x)
 
 
 class GPT2(nnx.Module):
@@ -119,11 +125,29 @@ class GPT2(nnx.Module):
         """tokens [B, T], right-padded to `lengths` [B] -> float32 logits [B, T, vocab_size]."""
         return self.logits(self.hidden_states(tokens, lengths))
 
-    def hidden_states(self, tokens: ArrayLike, lengths: ArrayLike | None = None) -> jax.Array:
-        """tokens [B, T] -> the last norm's output [B, T, n_embd], which `head` turns into logits."""
+    def hidden_states(
+        self,
+        tokens: ArrayLike,
+        lengths: ArrayLike | None = None,
+        *,
+        segment_ids: ArrayLike | None = None,
+        dropout: Dropout = NO_DROPOUT,
+        remat: bool = False,
+    ) -> jax.Array:
+        """tokens [B, T] -> the last norm's output [B, T, n_embd], which `head` turns into logits.
+
+        Args:
+          segment_ids: [B, T], a number for each document in a row. Each is read as if it were alone.
+          dropout: on the embeddings, and on what each block adds to the residual stream.
+          remat: a gradient keeps only each block's input, and computes the rest again.
+        """
         tokens, lengths = token_batch(self.config, tokens, lengths)
-        start = jnp.zeros_like(lengths)
-        return self.ln_f(self.transform(tokens, start, lengths, functools.partial(self.attend, lengths=lengths)))
+        x = dropout.at(0)(self.embed(tokens, positions_in_segments(tokens, segment_ids), lengths))
+        for layer, block in enumerate(self.h):
+            attend = functools.partial(self.attend, layer, lengths=lengths, segment_ids=segment_ids)
+            run = functools.partial(block, attend=attend, dropout=dropout.at(1 + layer))
+            x = jax.checkpoint(run)(x) if remat else run(x)
+        return self.ln_f(x)
 
     def transform(
         self, tokens: jax.Array, start: jax.Array, lengths: jax.Array, attend: Callable[[int, jax.Array], jax.Array]
@@ -132,19 +156,24 @@ class GPT2(nnx.Module):
 
         Returns the float32 residual stream [B, T, n_embd].
         """
-        offsets = jnp.arange(tokens.shape[1])
-        live = offsets < lengths[:, None]
-        tokens, positions = jnp.where(live, tokens, 0), jnp.where(live, start[:, None] + offsets, 0)
-        tables = self.wte[...], self.wpe[...]
-        x = ops.embed(tokens, positions, *tables, vocab_size=self.config.vocab_size, backend=Preferred(self.backend))
+        x = self.embed(tokens, start[:, None] + jnp.arange(tokens.shape[1]), lengths)
         for layer, block in enumerate(self.h):
             x = block(x, functools.partial(attend, layer))
         return x
 
-    def attend(self, layer: int, qkv: jax.Array, *, lengths: jax.Array) -> jax.Array:
+    def embed(self, tokens: jax.Array, positions: jax.Array, lengths: jax.Array) -> jax.Array:
+        live = jnp.arange(tokens.shape[1]) < lengths[:, None]
+        ids, tables = (jnp.where(live, tokens, 0), jnp.where(live, positions, 0)), (self.wte[...], self.wpe[...])
+        return ops.embed(*ids, *tables, vocab_size=self.config.vocab_size, backend=Preferred(self.backend))
+
+    def attend(
+        self, layer: int, qkv: jax.Array, *, lengths: jax.Array, segment_ids: ArrayLike | None = None
+    ) -> jax.Array:
         """Causal self-attention among tokens that have nothing before them."""
-        scale = self.config.attention_scale(layer)
-        return ops.packed_attention(qkv, window=(self.window, 0), scale=scale, lengths=lengths, backend=self.backend)
+        window, scale = (self.window, 0), self.config.attention_scale(layer)
+        return ops.packed_attention(
+            qkv, window=window, scale=scale, lengths=lengths, segment_ids=segment_ids, backend=self.backend
+        )
 
     @property
     def head(self) -> jax.Array:

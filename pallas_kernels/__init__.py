@@ -6,12 +6,13 @@ from pallas_kernels.decode_step import decode_step
 from pallas_kernels.elementwise import gelu, residual_add, softmax
 from pallas_kernels.embedding import embed
 from pallas_kernels.linear import linear
-from pallas_kernels.logprobs import greedy_token, token_logprobs
+from pallas_kernels.logprobs import cross_entropy, greedy_token, token_logprobs
 from pallas_kernels.norm import layer_norm, rms_norm
 from pallas_kernels.sampling import sample
 
 __all__ = [
     "attention",
+    "cross_entropy",
     "decode_attention",
     "decode_step",
     "embed",

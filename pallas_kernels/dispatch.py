@@ -22,14 +22,15 @@ type Kernel = Callable[..., Any] | WithGradient
 type _Options = tuple[tuple[str, Hashable], ...]
 
 
-def dispatch(choice: Choice, kernel: Kernel, reference: Callable[..., Any], *arrays: Any, **options: Hashable) -> Any:
+def dispatch(choice: Choice, kernel: Kernel, reference: Kernel, *arrays: Any, **options: Hashable) -> Any:
     """Calls `reference(*arrays, **options)`, or `kernel` with the same arguments. A Pallas one also gets `interpret=`.
 
     `arrays` are traced and may be None; `options` are static. A plain function's VJP is the reference's.
     """
-    if choice.is_reference:
+    if choice.is_reference and not isinstance(reference, WithGradient):
         return _call_reference(reference, tuple(options.items()), arrays)
-    return _call_kernel(kernel, reference, choice.backend, tuple(options.items()), arrays)
+    chosen = reference if choice.is_reference else kernel
+    return _call_kernel(chosen, reference, choice.backend, tuple(options.items()), arrays)
 
 
 # Under jit, a model's many calls of one op at one shape are traced and lowered once.
@@ -44,7 +45,7 @@ def _call_kernel(
 ) -> Any:
     # Inside `shard_map`, whatever comes out of a kernel differs between devices if anything that went in does.
     axes = frozenset().union(*map(_varying_axes, jax.tree.leaves(arrays)))
-    mode = {} if backend == "triton" else {"interpret": backend == "interpret"}
+    mode = {} if backend in ("triton", "reference") else {"interpret": backend == "interpret"}
 
     def bound(function: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *arguments: _varying(function(*arguments, **mode, **dict(options)), axes)

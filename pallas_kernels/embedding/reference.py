@@ -8,7 +8,17 @@ def embed(
     tokens: jax.Array, positions: jax.Array, token_table: jax.Array, position_table: jax.Array, *, vocab_size: int
 ) -> jax.Array:
     """tokens, positions [...] and tables [rows, width] -> [..., width], at least float32."""
-    wide = jnp.promote_types(token_table.dtype, jnp.float32)
     known = (tokens >= 0) & (tokens < vocab_size) & (positions >= 0) & (positions < position_table.shape[0])
-    total = token_table[tokens].astype(wide) + position_table[positions].astype(wide)
-    return jnp.where(known[..., None], total, jnp.nan)
+    return jnp.where(known[..., None], _rows(token_table, tokens) + _rows(position_table, positions), jnp.nan)
+
+
+@jax.custom_jvp
+def _rows(table: jax.Array, indices: jax.Array) -> jax.Array:
+    return table[indices].astype(jnp.promote_types(table.dtype, jnp.float32))
+
+
+@_rows.defjvp
+def _(primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """Widens before it gathers, so that the gradient of a frequent token is summed in float32 and rounded once."""
+    rows = _rows(*primals)
+    return rows, tangents[0].astype(rows.dtype)[primals[1]]

@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.backend import Backend, choose
 from pallas_kernels.dispatch import dispatch
-from pallas_kernels.linear import kernel, reference
+from pallas_kernels.linear import gradient, kernel, reference
 
 
 def linear(
@@ -46,7 +46,7 @@ def linear(
     unsupported = kernel.unsupported(x, weight, residual, out_dtype)
     return dispatch(
         choose("linear", backend, unsupported=unsupported, slower=kernel.slower(x)),
-        kernel.linear,
+        gradient.GELU_LAYER if gelu and residual is None else kernel.linear,
         reference.linear,
         *(x, weight, bias, residual),
         gelu=gelu,

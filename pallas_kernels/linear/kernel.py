@@ -6,7 +6,7 @@ output tiles in turn, so that one's epilogue runs while the other keeps the tens
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -115,6 +115,7 @@ class _Epilogue(NamedTuple):
     bias_ref: Ref | None
     residual_ref: Ref | None
     out_ref: Ref
+    before_gelu_ref: Ref | None
     smem: Ref  # [tile_m, piece]
     loaded: Ref
 
@@ -130,14 +131,21 @@ class _Epilogue(NamedTuple):
     def finish(self, y: jax.Array, top: jax.Array, left: jax.Array, gelu: bool) -> None:
         if self.bias_ref is not None:
             y += along_columns(mosaic.load(self.bias_ref.at[pl.ds(left, y.shape[1])], PER_COLUMN), y.shape)
+        if self.before_gelu_ref is not None:
+            self._store(self.before_gelu_ref, y, top, left)
         if gelu:
             y = tanh_gelu(y)
+        if self.before_gelu_ref is not None:
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         if self.residual_ref is not None:
             plgpu.barrier_wait(self.loaded)
             y += self.smem[...].astype(jnp.float32)
+        self._store(self.out_ref, y, top, left)
+
+    def _store(self, ref: Ref, y: jax.Array, top: jax.Array, left: jax.Array) -> None:
         self.smem[...] = y.astype(self.smem.dtype)
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(self.smem, self._window(self.out_ref, top, left))
+        plgpu.copy_smem_to_gmem(self.smem, self._window(ref, top, left))
 
 
 def linear(
@@ -150,8 +158,9 @@ def linear(
     out_dtype: DTypeLike,
     interpret: bool,
     tuning: Tuning | None = None,
-) -> jax.Array:
-    """x [..., in] and weight [out, in] -> [..., out]."""
+    keep: bool = False,
+) -> Any:
+    """x [..., in] and weight [out, in] -> [..., out]. With `keep`, and no residual: (that, the GELU's input)."""
     out_shape = (*x.shape[:-1], weight.shape[0])
     rows = math.prod(x.shape[:-1])
     # A swizzled TMA moves tiles of 8 rows by 64 columns, and can clip a lone tile.
@@ -173,8 +182,8 @@ def linear(
         return rem(tile, tiles_m) * tile_m, div(tile, tiles_m) * tile_n
 
     def body(
-        x_ref: Ref, w_ref: Ref, epilogue_refs: tuple[Ref, Ref], out_ref: Ref, pipeline: _Pipeline, out_smem: Ref,
-        residual_loaded: Ref,
+        x_ref: Ref, w_ref: Ref, epilogue_refs: tuple[Ref, Ref], out_ref: Ref, kept_ref: Ref, pipeline: _Pipeline,
+        out_smem: Ref, residual_loaded: Ref,
     ) -> None:  # fmt: skip
         turns = div(tiles_m * tiles_n - lax.axis_index("block") + blocks - 1, blocks)
 
@@ -189,7 +198,7 @@ def linear(
 
         def consume(turn: jax.Array) -> None:
             me = lax.axis_index("warpgroup")
-            epilogue = _Epilogue(*epilogue_refs, out_ref, out_smem.at[me], residual_loaded.at[me])
+            epilogue = _Epilogue(*epilogue_refs, out_ref, kept_ref, out_smem.at[me], residual_loaded.at[me])
             top, left = corner(turn)
             epilogue.prepare(top, left)
             tile = pipeline.multiply(me, turn * steps, steps)
@@ -218,12 +227,13 @@ def linear(
         bias = mosaic.pad_to_multiples(bias, max(tile_n, 64))
     if residual is not None:
         residual = mosaic.pad_to_multiples(residual.reshape(rows, -1), row_multiple, 64)
-    out = mosaic.launch(
+    out_type = jax.ShapeDtypeStruct((x.shape[0], outputs), out_dtype)
+    results = mosaic.launch(
         body,
         name="linear",
         interpret=interpret,
         params={"approx_math": True},
-        out_type=jax.ShapeDtypeStruct((x.shape[0], outputs), out_dtype),
+        out_type=(out_type, out_type if keep else None),
         scratch_types=[
             pipeline,
             mosaic.swizzled((_CONSUMERS, tile_m, piece), out_dtype),
@@ -234,4 +244,5 @@ def linear(
         num_threads=_CONSUMERS + 1,
         thread_name="warpgroup",
     )(x, weight, (bias, residual))
-    return out[:rows, : out_shape[-1]].reshape(out_shape)
+    out, kept = jax.tree.map(lambda padded: padded[:rows, : out_shape[-1]].reshape(out_shape), results)
+    return (out, kept) if keep else out

@@ -7,7 +7,7 @@ meet only at the ring, so one can fold while the other multiplies.
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,9 @@ from pallas_kernels.mosaic import LOG2_E, PER_ROW, TILE, Ref, along_rows
 
 _CONSUMERS = 2
 _DEPTH = 64  # columns of both operands in a stage: one 128-byte swizzle
+_PIECE = 64  # columns of exponentials that leave together
+# Kept exponentials are at most this, not 1, or float16 would flush those of unlikely tokens to zero.
+_SCALE = 2.0**14
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +53,13 @@ class _Running(NamedTuple):
     picked: jax.Array  # the target's logit, or 0 until it comes; with no target, the first id that has the best
 
 
+class Exponentials(NamedTuple):
+    """All the logits in 16 bits, for a gradient. The logits themselves, near -90, would keep too few digits."""
+
+    values: Ref  # [N, padded vocabulary]: _SCALE exp(logit - its tile's shift)
+    shifts: Ref  # [tiles, N]: the row's best logit when the tile was done
+
+
 def unsupported(head: jax.Array) -> str | None:
     if head.shape[0] % 64 or head.shape[1] % _DEPTH:
         return f"both sides of the head must be multiples of 64, not {list(head.shape)}"
@@ -66,25 +76,46 @@ def token_logprobs(
     tuning: Tuning = _TUNING,
 ) -> tuple[jax.Array, jax.Array]:
     """hidden [N, width], head [padded vocabulary, width] and targets [N] -> (logprobs [N], is_greedy [N])."""
-    best, total, picked = _summarise(hidden, head, targets, vocab_size, tuning, interpret)
+    running, _ = _summarise(hidden, head, targets, vocab_size, tuning, interpret)
+    shifted, log_total = _merge(running, targets, vocab_size)
+    return shifted - log_total, shifted == 0
+
+
+def softmax(
+    hidden: jax.Array, head: jax.Array, targets: jax.Array, *, vocab_size: int, interpret: bool
+) -> tuple[jax.Array, jax.Array]:
+    """(`token_logprobs`'s logprobs [N], every probability [N, padded vocabulary]).
+
+    The second is an elementwise function of 16-bit numbers, for XLA to fuse into its use. Its padding is garbage.
+    """
+    running, (values, shifts) = _summarise(hidden, head, targets, vocab_size, _TUNING, interpret, keep=True)
+    shifted, log_total = _merge(running, targets, vocab_size)
+    factors = lax.optimization_barrier(jnp.exp(shifts[:, : len(hidden)] - running.best.max(0) - log_total).T / _SCALE)
+    return shifted - log_total, values[: len(hidden)] * jnp.repeat(factors, _TUNING.tokens, axis=1)[:, : len(head)]
+
+
+def _merge(running: _Running, targets: jax.Array, vocab_size: int) -> tuple[jax.Array, jax.Array]:
+    """The splits' results -> the target's logit and the log-sum-exp, each less the best logit."""
+    best, total, picked = running
     overall = best.max(0)
     shifted = jnp.where((targets >= 0) & (targets < vocab_size), picked.sum(0) - overall, jnp.nan)
-    return shifted - jnp.log((total * jnp.exp(best - overall)).sum(0)), shifted == 0
+    return shifted, jnp.log((total * jnp.exp(best - overall)).sum(0))
 
 
 def greedy_token(
     hidden: jax.Array, head: jax.Array, *, vocab_size: int, interpret: bool, tuning: Tuning = _TUNING
 ) -> tuple[jax.Array, jax.Array]:
     """hidden [N, width] and head [padded vocabulary, width] -> (ids [N], logprobs [N])."""
-    best, total, picked = _summarise(hidden, head, None, vocab_size, tuning, interpret)
+    (best, total, picked), _ = _summarise(hidden, head, None, vocab_size, tuning, interpret)
     gap = best - best.max(0)
     return jnp.where(gap < 0, jnp.inf, picked).min(0).astype(jnp.int32), -jnp.log((total * jnp.exp(gap)).sum(0))
 
 
 def _summarise(
-    hidden: jax.Array, head: jax.Array, targets: jax.Array | None, vocab_size: int, tuning: Tuning, interpret: bool
-) -> _Running:
-    """Fits the tuning to the shapes, and runs the kernel. Each field is [splits, N]."""
+    hidden: jax.Array, head: jax.Array, targets: jax.Array | None, vocab_size: int, tuning: Tuning, interpret: bool,
+    keep: bool = False,
+) -> tuple[_Running, Any]:  # fmt: skip
+    """Fits the tuning to the shapes, and runs the kernel. Gives fields [splits, N] and, with `keep`, `Exponentials`."""
     count, block_rows = len(hidden), _CONSUMERS * tuning.rows
     cluster = tuning.cluster if count > block_rows else 1
     multiple, tokens = cluster * block_rows, min(tuning.tokens, len(head))
@@ -92,9 +123,8 @@ def _summarise(
     tuning = dataclasses.replace(tuning, tokens=tokens, cluster=cluster, splits=splits)
     hidden = mosaic.pad_to_multiples(hidden, multiple, 1)
     targets = None if targets is None else mosaic.pad_to_multiples(targets, multiple)
-    return _Running(
-        *(part[:, :count] for part in _launch(hidden, head, targets, vocab_size, splits, tuning, interpret))
-    )
+    running, kept = _launch(hidden, head, targets, vocab_size, splits, tuning, interpret, keep)
+    return _Running(*(part[:, :count] for part in running)), kept
 
 
 def _fastest_splits(row_blocks: int, tiles: int) -> int:
@@ -110,14 +140,14 @@ def _launch(
     splits: int,
     tuning: Tuning,
     interpret: bool,
-) -> tuple[jax.Array, ...]:
-    """Returns the fields of `_Running`, each [splits, N]."""
+    keep: bool,
+) -> tuple[_Running, Exponentials | None]:
     count, width = hidden.shape
     block_rows, tiles, steps = _CONSUMERS * tuning.rows, pl.cdiv(vocab_size, tuning.tokens), width // _DEPTH
     clustered = tuning.cluster > 1
 
     def body(hidden_gmem: Ref, head_gmem: Ref, targets_gmem: Ref, *refs: Ref) -> None:
-        outputs, ring = refs[:3], _Ring(*refs[3:])
+        outputs, kept, ring, pieces_smem = refs
         block = lax.axis_index("rows") * tuning.cluster + (lax.axis_index("peer") if clustered else 0)
         split, role = lax.axis_index("split"), lax.axis_index("warpgroup")
         first, end = mosaic.div(split * tiles, splits), mosaic.div((split + 1) * tiles, splits)
@@ -131,7 +161,11 @@ def _launch(
                 columns = plgpu.broadcasted_iota(jnp.int32, logits.shape, 1, layout=TILE)
                 if ragged:
                     logits = jnp.where(columns < vocab_size % tuning.tokens, logits, -jnp.inf)
-                return _fold(running, logits, columns, tile * tuning.tokens, wanted)
+                running, exponentials = _fold(running, logits, columns, tile * tuning.tokens, wanted)
+                if keep:
+                    kept.shifts[tile, rows] = running.best
+                    _store(exponentials, pieces_smem.at[role], kept.values, rows, tile * tuning.tokens)
+                return running
 
             running = _Running(*(mosaic.filled((tuning.rows,), start, PER_ROW) for start in (-jnp.inf, 0, 0)))
             # Only the vocabulary's last tile can hold padding, so only it pays for a mask.
@@ -141,23 +175,30 @@ def _launch(
                 running = lax.fori_loop(whole, end, functools.partial(one_tile, ragged=True), running)
             for out_gmem, value in zip(outputs, running, strict=True):
                 out_gmem[split, rows] = value
+            if keep:
+                plgpu.wait_smem_to_gmem(0)
 
         produce = functools.partial(_stream, ring, hidden_gmem, head_gmem, block * block_rows, first, end, tuning)
         mosaic.specialise(_CONSUMERS, produce, consume)
 
     barrier = functools.partial(plgpu.ClusterBarrier, collective_axes=("peer",)) if clustered else plgpu.Barrier
+    ring = _Ring(
+        mosaic.swizzled((tuning.stages, block_rows, _DEPTH), hidden.dtype),
+        mosaic.swizzled((tuning.stages, tuning.tokens, _DEPTH), head.dtype),
+        plgpu.Barrier(num_arrivals=2, num_barriers=tuning.stages),
+        barrier(num_arrivals=_CONSUMERS, num_barriers=tuning.stages),
+    )
+    exponentials = Exponentials(
+        jax.ShapeDtypeStruct((count, len(head)), head.dtype),
+        jax.ShapeDtypeStruct((pl.cdiv(len(head), tuning.tokens), count), jnp.float32),
+    )
     return mosaic.launch(
         body,
-        name="greedy_token" if targets is None else "token_logprobs",
+        name="softmax_head" if keep else "greedy_token" if targets is None else "token_logprobs",
         interpret=interpret,
         params={"approx_math": True},
-        out_type=[jax.ShapeDtypeStruct((splits, count), jnp.float32)] * 3,
-        scratch_types=_Ring(
-            mosaic.swizzled((tuning.stages, block_rows, _DEPTH), hidden.dtype),
-            mosaic.swizzled((tuning.stages, tuning.tokens, _DEPTH), head.dtype),
-            plgpu.Barrier(num_arrivals=2, num_barriers=tuning.stages),
-            barrier(num_arrivals=_CONSUMERS, num_barriers=tuning.stages),
-        ),
+        out_type=(_Running(*[jax.ShapeDtypeStruct((splits, count), jnp.float32)] * 3), exponentials if keep else None),
+        scratch_types=(ring, mosaic.swizzled((_CONSUMERS, 2, tuning.rows, _PIECE), head.dtype) if keep else None),
         # Rows vary fastest, so the blocks that run together read the same part of the head.
         grid=(splits, count // (block_rows * tuning.cluster)),
         grid_names=("split", "rows"),
@@ -219,14 +260,26 @@ def _multiply(ring: _Ring, consumer: jax.Array, start: jax.Array, steps: int, tu
 
 def _fold(
     running: _Running, logits: jax.Array, columns: jax.Array, first_id: jax.Array, targets: jax.Array | None
-) -> _Running:
+) -> tuple[_Running, jax.Array]:
+    """Also returns exp(logits - the new best)."""
     best = jnp.maximum(running.best, logits.max(1))
     gaps = logits - along_rows(best, logits.shape)
-    total = running.total * jnp.exp2((running.best - best) * LOG2_E) + jnp.exp2(gaps * LOG2_E).sum(1)
+    exponentials = jnp.exp2(gaps * LOG2_E)
+    total = running.total * jnp.exp2((running.best - best) * LOG2_E) + exponentials.sum(1)
     if targets is None:
         column = jnp.where(gaps < 0, logits.shape[1], columns).min(1)
-        return _Running(
-            best, total, jnp.where(best > running.best, (first_id + column).astype(jnp.float32), running.picked)
-        )
-    is_target = columns == along_rows(targets - first_id, logits.shape)
-    return _Running(best, total, running.picked + jnp.where(is_target, logits, 0).sum(1))
+        picked = jnp.where(best > running.best, (first_id + column).astype(jnp.float32), running.picked)
+    else:
+        picked = running.picked + jnp.where(columns == along_rows(targets - first_id, logits.shape), logits, 0).sum(1)
+    return _Running(best, total, picked), exponentials
+
+
+def _store(exponentials: jax.Array, smem: Ref, gmem: Ref, rows: Any, left: jax.Array) -> None:
+    """Writes a tile a piece at a time, through the two buffers that fit beside the ring."""
+    pieces = exponentials.shape[1] // _PIECE
+    for piece in range(pieces):
+        values = exponentials[:, piece * _PIECE : (piece + 1) * _PIECE] * _SCALE
+        plgpu.wait_smem_to_gmem(1 if piece else 0, wait_read_only=True)
+        smem[piece % 2] = values.astype(smem.dtype)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(smem.at[piece % 2], gmem.at[rows, pl.ds(left + piece * _PIECE, _PIECE)])

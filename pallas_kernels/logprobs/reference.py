@@ -28,6 +28,14 @@ def token_logprobs(
     return lax.map(one_row, (hidden, targets), batch_size=min(rows_at_once, len(hidden)))
 
 
+def softmax(hidden: jax.Array, head: jax.Array, targets: jax.Array, *, vocab_size: int) -> tuple[jax.Array, jax.Array]:
+    """(`token_logprobs`'s logprobs [N], every probability [N, padded vocabulary])."""
+    logits = linear(hidden, head, None, None, gelu=False, out_dtype=jnp.promote_types(hidden.dtype, jnp.float32))
+    logprobs = jax.nn.log_softmax(jnp.where(jnp.arange(len(head)) < vocab_size, logits, -jnp.inf))
+    picked = jnp.take_along_axis(logprobs, targets[:, None], axis=1)[:, 0]
+    return jnp.where((targets >= 0) & (targets < vocab_size), picked, jnp.nan), jnp.exp(logprobs)
+
+
 def greedy_token(hidden: jax.Array, head: jax.Array, *, vocab_size: int) -> tuple[jax.Array, jax.Array]:
     """hidden [N, width] and head [padded vocabulary, width] -> (ids [N], logprobs [N])."""
     wide = jnp.promote_types(hidden.dtype, jnp.float32)

@@ -1,0 +1,50 @@
+"""Data parallelism: every device of a mesh has the whole model, and takes some of a batch's rows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+AXIS = "rows"
+WHOLE, BY_ROWS = jax.P(), jax.P(AXIS)
+
+
+def in_a_line(mesh: Mesh) -> Mesh:
+    """The same devices along one axis, whatever the names and types of the caller's axes."""
+    if not isinstance(mesh, Mesh):
+        raise ValueError(f"mesh must be a jax.sharding.Mesh, such as jax.make_mesh((4,), ('data',)), got {mesh!r}")
+    return Mesh(mesh.devices.reshape(-1), (AXIS,))
+
+
+def count(mesh: Mesh | None) -> int:
+    return 1 if mesh is None else in_a_line(mesh).size
+
+
+def check_divides(mesh: Mesh | None, rows: int) -> None:
+    if rows % (devices := count(mesh)):
+        raise ValueError(
+            f"a batch of {rows} rows cannot be shared equally by {devices} devices: use a multiple of {devices}, such"
+            f" as {rows + -rows % devices}"
+        )
+
+
+def sharding(mesh: Mesh, spec: Any) -> NamedSharding:
+    return NamedSharding(in_a_line(mesh), spec)
+
+
+def on_each(function: Callable[..., Any], mesh: Mesh, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    """`shard_map`: XLA cannot partition a kernel, so each device runs the one-device program on its own rows."""
+    return jax.shard_map(function, mesh=in_a_line(mesh), in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+
+def to_host(tree: Any) -> Any:
+    """NumPy arrays, whole on every process. If any is spread over several, all of them must call this."""
+
+    def whole(array: Any) -> Any:
+        if isinstance(array, jax.Array) and not array.is_fully_addressable:
+            return np.asarray(jax.device_put(array, array.sharding.update(spec=WHOLE)))  # type: ignore[attr-defined]
+        return array
+
+    return jax.device_get(jax.tree.map(whole, tree))
