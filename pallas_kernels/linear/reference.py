@@ -1,6 +1,8 @@
 """The dense layer in plain jax.numpy: the definition that the kernel answers to."""
 
+import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +22,7 @@ def linear(
     out_dtype: DTypeLike,
 ) -> jax.Array:
     """x [..., in] and weight [out, in] -> [..., out]."""
-    y = _multiply(x, weight)
-    if bias is not None:
-        y += bias
+    y = _affine(x, weight, bias)
     if gelu:
         y = tanh_gelu(y)
     if residual is not None:
@@ -31,21 +31,30 @@ def linear(
 
 
 @jax.custom_jvp
-def _multiply(x: jax.Array, weight: jax.Array) -> jax.Array:
+def _affine(x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
     if math.prod(x.shape[:-1]) <= _FEW_ROWS:
-        return lax.platform_dependent(x, weight, cpu=_weights_on_the_left, default=_product)
-    return _product(x, weight)
+        y = lax.platform_dependent(x, weight, cpu=_weights_on_the_left, default=_product)
+    else:
+        y = _product(x, weight)
+    return y if bias is None else y + bias
 
 
-@_multiply.defjvp
-def _(primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-    """Tangents have the operands' dtype. So the gradient multiplies 16-bit numbers too, on the tensor cores."""
-    (x, weight), (dx, dweight), y = primals, tangents, _multiply(*primals)
-    by_x, by_weight = (jnp.einsum("...i,oi->...o", *pair, precision="highest") for pair in ((dx, weight), (x, dweight)))
-    return y, by_x.astype(y.dtype) + by_weight.astype(y.dtype)
+@_affine.defjvp
+def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
+    """The tangent is formed in the operands' dtype, so a gradient multiplies 16-bit numbers too, on the tensor cores.
+
+    Without the barrier, XLA leaves every weight's gradient to the end, and keeps each layer's cotangent until then.
+    """
+    (x, weight, _), y = primals, _affine(*primals)
+    dx, dweight, dbias = lax.optimization_barrier(tangents)
+    multiply = functools.partial(jnp.einsum, "...i,oi->...o", precision="highest")
+    dy = multiply(dx, weight) + multiply(x, dweight)
+    if dbias is not None:
+        dy += jnp.broadcast_to(dbias.astype(y.dtype), y.shape).astype(dy.dtype)
+    return y, dy.astype(y.dtype)
 
 
-@jax.checkpoint  # a gradient keeps y alone, and not each step from it
+@functools.partial(jax.checkpoint, prevent_cse=False)  # a gradient keeps y alone, and not each step from it
 def tanh_gelu(y: jax.Array) -> jax.Array:
     """y (1 + tanh(u)) / 2, as y sigmoid(2u). XLA hands the first form to cuBLAS, whose GELU is coarser than float32."""
     return y * jax.nn.sigmoid(2 * math.sqrt(2 / math.pi) * (y + 0.044715 * y**3))
