@@ -21,7 +21,7 @@ _STEPS_TO_DOUBLE = 500
 
 
 class LossScale(NamedTuple):
-    """What the loss is multiplied by, so that float16 can hold small gradients. A power of two, so it rounds nothing."""
+    """The power of two that the loss is multiplied by, so that float16 can hold small gradients."""
 
     value: jax.Array
     good_steps: jax.Array  # since the last overflow

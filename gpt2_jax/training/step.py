@@ -76,7 +76,7 @@ def train_step(
     # Each part's gradient is about that of its own mean loss, so one scale suits any number of parts and devices.
     factor = state.loss_scale.value * (accumulate * devices.count(mesh)) / tokens
     key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
-    differentiate = functools.partial(_gradients, accumulate=accumulate, remat=remat)
+    differentiate: Callable[..., Any] = functools.partial(_gradients, accumulate=accumulate, remat=remat)
     if mesh is not None:
         differentiate = _on_each_device(differentiate, mesh, state.parameters)
     loss, gradients = differentiate(state.blueprint.build(state.parameters), batch, Dropout(dropout, key), factor)

@@ -188,6 +188,7 @@ def _launch(
         plgpu.Barrier(num_arrivals=2, num_barriers=tuning.stages),
         barrier(num_arrivals=_CONSUMERS, num_barriers=tuning.stages),
     )
+    per_split: Any = jax.ShapeDtypeStruct((splits, count), jnp.float32)
     exponentials = Exponentials(
         jax.ShapeDtypeStruct((count, len(head)), head.dtype),
         jax.ShapeDtypeStruct((pl.cdiv(len(head), tuning.tokens), count), jnp.float32),
@@ -197,7 +198,7 @@ def _launch(
         name="softmax_head" if keep else "greedy_token" if targets is None else "token_logprobs",
         interpret=interpret,
         params={"approx_math": True},
-        out_type=(_Running(*[jax.ShapeDtypeStruct((splits, count), jnp.float32)] * 3), exponentials if keep else None),
+        out_type=(_Running(per_split, per_split, per_split), exponentials if keep else None),
         scratch_types=(ring, mosaic.swizzled((_CONSUMERS, 2, tuning.rows, _PIECE), head.dtype) if keep else None),
         # Rows vary fastest, so the blocks that run together read the same part of the head.
         grid=(splits, count // (block_rows * tuning.cluster)),

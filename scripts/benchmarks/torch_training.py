@@ -16,7 +16,9 @@ def step(rows: int, length: int) -> Timed:
 
     def layer() -> nn.ModuleList:
         attention = nn.LayerNorm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)
-        return nn.ModuleList([*attention, nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.Linear(4 * width, width)])
+        return nn.ModuleList(
+            [*attention, nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.Linear(4 * width, width)]
+        )
 
     with torch.device("cuda"):
         tokens, positions = nn.Embedding(_CONFIG.padded_vocab_size, width), nn.Embedding(length, width)

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -13,3 +14,9 @@ def test_parity_and_nan_for_an_index_outside_its_table(width, dtype):
     got = assert_parity(embed, tokens, positions, *tables, vocab_size=100)
     np.testing.assert_array_equal(got[0, 1], tables[0][99].astype(np.float32) + tables[1][15])
     assert np.isnan(got[1]).all()
+
+
+def test_a_frequent_tokens_gradient_is_summed_in_float32():
+    zeros, table = jnp.zeros(3000, int), normal(0, (2, 64), np.float16)
+    gradient = jax.grad(lambda table: embed(zeros, zeros + 1, table, table, backend="reference").sum())(table)
+    np.testing.assert_array_equal(gradient, 3000)  # adding 1 in float16 stops at 2,048

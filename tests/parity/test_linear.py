@@ -1,4 +1,5 @@
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -6,9 +7,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jax.test_util import check_grads
 
 from pallas_kernels import linear
 from pallas_kernels.linear import kernel
+from tests import hopper
 from tests.parity.rule import LENGTHS, assert_parity, normal, seeded
 
 
@@ -43,6 +46,24 @@ def test_blocks_that_take_several_tiles(tuning, few_multiprocessors):
         return jax.jit(functools.partial(kernel.linear, **options))(*arrays)
 
     assert_parity(op, *operands(260, 192, 320), normal(3, (260, 320), np.float32), kernel_dtype=np.float16)
+
+
+@pytest.mark.parametrize("gelu", [True, False])
+def test_gradients(gelu):
+    def gradients(cotangent, *arrays, backend):
+        out, pull_back = jax.vjp(functools.partial(linear, gelu=gelu, backend=backend), *arrays)
+        return out, pull_back(cotangent)
+
+    arrays = normal(4, (70, 192), np.float16), *operands(70, 64, 192)
+    assert_parity(gradients, *arrays, kernel_dtype=np.float16)
+    for backend in ("pallas", "reference"):
+        text = hopper.lowered_text(functools.partial(gradients, backend=backend), *arrays)
+        assert set(re.findall(r"dot_general.*: \(tensor<\w+x(f\d+)>, tensor<\w+x(f\d+)>", text)) == {("f16", "f16")}
+
+
+def test_the_references_derivatives_match_finite_differences():
+    function = functools.partial(linear, gelu=True, backend="reference")
+    check_grads(function, operands(3, 8, 5, np.float32), order=1, modes=("fwd", "rev"))
 
 
 @seeded

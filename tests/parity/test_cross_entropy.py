@@ -1,0 +1,53 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import cross_entropy
+from pallas_kernels.logprobs import loss
+from tests.parity.rule import assert_parity, normal
+from tests.parity.test_logprobs import problem
+
+
+def by_hand(hidden, head, targets, mask, vocab_size):
+    """The loss and its two gradients, in float64."""
+    hidden, head = np.asarray(hidden, np.float64)[mask], np.asarray(head, np.float64)[:vocab_size]
+    logits, wanted = hidden @ head.T, np.asarray(targets)[mask][:, None] == np.arange(vocab_size)
+    logprobs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    return -logprobs[wanted].sum(), (np.exp(logprobs) - wanted) @ head, (np.exp(logprobs) - wanted).T @ hidden
+
+
+def loss_and_gradients(hidden, head, targets, **options):
+    return jax.value_and_grad(cross_entropy, argnums=(0, 1))(hidden, head, targets, **options)
+
+
+@pytest.mark.parametrize(("rows", "vocab_size", "dtype"), [(130, 600, np.float16), (5, 100, jnp.bfloat16)])
+def test_parity_of_the_loss_and_its_gradients(rows, vocab_size, dtype):
+    hidden, head, targets, _ = problem(rows, 64, vocab_size, dtype)
+    mask = jnp.arange(rows) % 5 != 2
+    arrays = jnp.where(mask[:, None], hidden, jnp.nan), jnp.nan_to_num(head, nan=1), jnp.where(mask, targets, -7)
+    value, _ = assert_parity(loss_and_gradients, *arrays, mask=mask, vocab_size=vocab_size, kernel_dtype=dtype)
+    np.testing.assert_allclose(value, by_hand(*arrays, np.asarray(mask), vocab_size)[0], rtol=1e-5)
+
+
+def test_the_reference_in_uneven_chunks(monkeypatch):
+    monkeypatch.setattr(loss, "LOGITS_AT_ONCE", dict.fromkeys(loss.LOGITS_AT_ONCE, 4 * 128))
+    hidden, head, targets = normal(0, (11, 16), np.float32), normal(1, (128, 16), np.float32), jnp.arange(11) * 9
+    options = dict(mask=np.arange(11) != 3, vocab_size=100)
+    value, (d_hidden, d_head) = loss_and_gradients(hidden, head, targets, **options, backend="reference")
+    alone = cross_entropy(hidden, head, targets, **options, backend="reference")
+    expected = by_hand(hidden, head, targets, **options)
+    for got, want in zip((alone, value, d_hidden[options["mask"]], d_head[:100]), expected[:1] + expected, strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-5)
+    assert not d_hidden[3].any() and not d_head[100:].any()
+
+
+def test_float16_keeps_the_gradient_of_unlikely_tokens(kernels):
+    """Each has a probability of 1e-8, below float16's least number."""
+    hidden = jnp.zeros((8, 64), np.float16).at[:, 0].set(128)
+    head, targets = jnp.zeros((128, 64), np.float16).at[0, 0].set(0.144), jnp.ones(8, int)
+    expected = by_hand(hidden, head, targets, np.ones(8, bool), 128)[2]
+    for backend in (kernels, "reference"):
+        np.testing.assert_allclose(
+            loss_and_gradients(hidden, head, targets, backend=backend)[1][1], expected, rtol=0.02
+        )
