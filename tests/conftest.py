@@ -1,7 +1,10 @@
+import gc
 import json
 import os
 import pathlib
 
+import jax
+import numpy as np
 import pytest
 
 # Test processes may share one GPU, so none may reserve most of its memory.
@@ -10,6 +13,38 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0")
 
 GOLDEN = pathlib.Path(__file__).parent / "golden"
+
+
+def pytest_collection_finish():
+    """The collector would otherwise walk all of JAX's modules, time and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+@pytest.fixture(autouse=True)
+def quick_compiles(request):
+    """On a CPU, LLVM takes longer to optimise a tiny program than that saves. The real model runs as users have it."""
+    tiny = jax.default_backend() == "cpu" and "real_lm" not in request.fixturenames
+    jax.config.update("jax_disable_most_optimizations", tiny)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_interpreter():
+    """Gives the interpreter's callbacks NumPy arrays. It makes one for each load, store and barrier, and would spend
+    half of its time turning their arguments into JAX arrays and back. No check of its own is touched."""
+    from jax._src import callback
+    from jax._src.pallas.mosaic_gpu.interpret import shared_memory
+
+    cpu, to_int = jax.local_devices(backend="cpu")[0], shared_memory._to_int
+
+    def call(*arguments, callback, **_):
+        with jax.default_device(cpu):
+            return jax.tree.map(np.asarray, callback(*map(np.array, arguments)))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(callback, "io_callback_impl", call)
+        patch.setattr(shared_memory, "_to_int", lambda x: x.item() if isinstance(x, np.ndarray) else to_int(x))
+        yield
 
 
 @pytest.fixture(scope="session")

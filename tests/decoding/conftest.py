@@ -13,16 +13,6 @@ from tests.models import tiny_model
 SMALL = dict(n_layer=1, n_embd=32, tie_word_embeddings=False)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def quick_compiles(request):
-    """On a CPU, optimising a tiny model's program takes longer than it saves."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    tiny = not request.module.__name__.endswith("golden")
-    jax.config.update("jax_disable_most_optimizations", tiny and loop.platform() == "cpu")
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 @pytest.fixture(scope="session")
 def model():
     """So few tokens that they repeat, which gives every rule work to do."""
