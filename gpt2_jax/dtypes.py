@@ -19,7 +19,7 @@ def check_dtype(dtype: DTypeLike) -> np.dtype:
 def matmul_dtype(dtype: DTypeLike | None, backend: str) -> np.dtype:
     """The dtype of the blocks' matrices and of the cache: by default float16 where kernels or a GPU run."""
     if dtype is None:
-        half = backend in ("pallas", "interpret") or default_device().platform == "gpu"
+        half = backend in ("pallas", "triton", "interpret") or default_device().platform == "gpu"
         dtype = "float16" if half else "float32"
     return check_dtype(dtype)
 

@@ -1,4 +1,4 @@
-"""Lowers and compiles for an H100 on a machine that has none."""
+"""Lowers and compiles for an H100, or for another card, on a machine that has none."""
 
 import jax
 from jax.experimental import topologies
@@ -37,10 +37,13 @@ def lowered_text(function, *shapes):
     return jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text(debug_info=True)
 
 
-def compiled(function, *shapes, **jit_options):
+def compiled(function, *shapes, capability=90, **jit_options):
     """The program compiled down to cubins. It needs JAX's CUDA plugin and ptxas, but no GPU."""
-    device = topologies.get_topology_desc(platform="cuda", target_config=_H100, topology="1x1x1").devices[0]
+    card = _H100.replace("major: 9 minor: 0", "major: {} minor: {}".format(*divmod(capability, 10)))
+    if capability < 90:
+        card = card.replace("feature_extension: ACCELERATED_FEATURES", "")
+    device = topologies.get_topology_desc(platform="cuda", target_config=card, topology="1x1x1").devices[0]
     sharding = jax.NamedSharding(jax.sharding.Mesh([device], "device"), jax.P())
     placed = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), shapes)
-    with jax.default_device(device):  # Mosaic GPU reads the architecture from here
+    with jax.default_device(device):  # the kernels read the architecture from here
         return jax.jit(function, **jit_options).lower(*placed).compile()

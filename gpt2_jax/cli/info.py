@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from gpt2_jax.model import GPT2
     from pallas_kernels.backend import Choice
 
-_PACKAGES = ("gpt2-jax", "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "flax", "tiktoken")
+_PACKAGES = ("gpt2-jax", "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "triton", "flax", "tiktoken")
 _PROMPT_LENGTH = 128
 
 

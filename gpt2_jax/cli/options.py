@@ -40,7 +40,7 @@ LOADING = {
     "model": Flag(str, f"A hub name or a folder. By default {DEFAULT_MODEL}.", "Model", "NAME"),
     "revision": Flag(str, "A hub model's branch, tag or commit.", "Model"),
     "dtype": Flag(str, "float16, bfloat16 or float32. By default float16 on a GPU, float32 on a CPU.", "Model"),
-    "backend": Flag(str, "auto, pallas, reference or interpret. By default auto.", "Model"),
+    "backend": Flag(str, "auto, pallas, triton, reference or interpret. By default auto.", "Model"),
     "window": Flag(int, "Attend to only this many earlier tokens.", "Model"),
 }
 DECODING = {

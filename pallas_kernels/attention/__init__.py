@@ -95,7 +95,7 @@ def _attend(
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
     out_dtype = jnp.dtype((jnp.bfloat16 if q.dtype.itemsize == 1 else q.dtype) if out_dtype is None else out_dtype)
     result = dispatch(
-        *kernels.pick(q, scale, out_dtype, backend),
+        *kernels.pick(operands, factors, scale, out_dtype, backend),
         reference.forward,
         *(operands, mask, factors),
         window=window,

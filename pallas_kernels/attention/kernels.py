@@ -8,15 +8,42 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from pallas_kernels import mosaic
 from pallas_kernels.attention import flash
 from pallas_kernels.attention.call import Factors, Mask, Operands, Result
 from pallas_kernels.backend import Backend, Choice, choose
 from pallas_kernels.dispatch import Kernel, WithGradient
 
 
-def pick(q: jax.Array, scale: float, out_dtype: DTypeLike, backend: Backend) -> tuple[Choice, Kernel]:
-    choice = choose("attention", backend, unsupported=flash.unsupported(q, scale, backend))
+def pick(
+    operands: Operands, factors: Factors | None, scale: float, out_dtype: DTypeLike, backend: Backend
+) -> tuple[Choice, Kernel]:
+    choice = choose(
+        "attention",
+        backend,
+        unsupported=flash.unsupported(operands.arrays[0], scale, backend),
+        triton_unsupported=_triton_unsupported(operands, factors, scale, out_dtype),
+    )
+    if choice.backend == "triton":
+        from pallas_kernels.attention import triton_backward, triton_forward
+
+        return choice, paired(triton_forward.forward, triton_backward.backward)
     return choice, flash.forward
+
+
+def _triton_unsupported(operands: Operands, factors: Factors | None, scale: float, out_dtype: DTypeLike) -> str | None:
+    q = operands.arrays[0]
+    if not all(array.size for array in operands.arrays):
+        return "the arrays are empty"
+    if q.shape[-1] > 256:
+        return f"the kernel takes head dims up to 256, not {q.shape[-1]}"
+    if not scale > 0:
+        return f"the kernel takes a positive scale, not {scale}"
+    if reason := mosaic.unsupported_dtype(mosaic.HALF_FLOATS, q.dtype):
+        return reason
+    if factors is not None:
+        return "the kernel takes no q_scale, k_scale or v_scale"
+    return mosaic.unsupported_dtype(mosaic.FLOATS, out_dtype)
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from pallas_kernels import mosaic
 from pallas_kernels.backend import Backend, choose
 from pallas_kernels.decode_attention import reference, split_kv
 from pallas_kernels.dispatch import dispatch
@@ -48,15 +49,33 @@ def decode_attention(
         raise ValueError(f"layer must be from 0 to {len(keys) - 1}, got {layer}")
     if window is not None and window < 0:
         raise ValueError(f"window must be None or at least 0, got {window}")
+    choice = choose(
+        "decode_attention",
+        backend,
+        unsupported=split_kv.unsupported(qkv, keys, table),
+        triton_unsupported=_triton_unsupported(qkv, keys),
+    )
+    if choice.backend == "triton":
+        from pallas_kernels.decode_attention import triton_kernel
     return dispatch(
-        choose("decode_attention", backend, unsupported=split_kv.unsupported(qkv, keys, table)),
-        split_kv.decode_attention,
+        choice,
+        triton_kernel.decode_attention if choice.backend == "triton" else split_kv.decode_attention,
         reference.decode_attention,
         *(qkv, keys, values, lengths, jnp.asarray(layer, jnp.int32)),
         None if table is None else table.astype(jnp.int32),
         window=window,
         scale=keys.shape[-1] ** -0.5 if scale is None else float(scale),
     )
+
+
+def _triton_unsupported(qkv: jax.Array, keys: jax.Array) -> str | None:
+    if qkv.size == 0 or keys.size == 0:
+        return "the arrays are empty"
+    if qkv.shape[2] > 256:
+        return f"the kernel takes head dims up to 256, not {qkv.shape[2]}"
+    if (group := qkv.shape[1] // keys.shape[2] - 2) > 64:
+        return f"the kernel takes up to 64 query heads for each key head, not {group}"
+    return mosaic.unsupported_dtype(mosaic.HALF_FLOATS, qkv.dtype)
 
 
 def _check_arrays(

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from pallas_kernels import mosaic
 from pallas_kernels.backend import Backend, choose
 from pallas_kernels.dispatch import dispatch
 from pallas_kernels.norm import kernel, reference
@@ -65,12 +66,31 @@ def _norm(
     if residual is not None and residual.shape != x.shape:
         raise ValueError(f"residual {residual.shape} must have the shape of x {x.shape}")
     out_dtype = jnp.dtype(x.dtype if out_dtype is None else out_dtype)
+    choice = choose(
+        op,
+        backend,
+        unsupported=kernel.unsupported(x, residual, out_dtype),
+        triton_unsupported=_triton_unsupported(x, scale, bias, residual, out_dtype),
+    )
+    if choice.backend == "triton":
+        from pallas_kernels.norm import triton_kernel
     return dispatch(
-        choose(op, backend, unsupported=kernel.unsupported(x, residual, out_dtype)),
-        kernel.layer_norm,
+        choice,
+        triton_kernel.layer_norm if choice.backend == "triton" else kernel.layer_norm,
         reference.layer_norm,
         *(x, scale, bias, residual),
         epsilon=float(epsilon),
         out_dtype=out_dtype,
         centre=op == "layer_norm",
     )
+
+
+def _triton_unsupported(
+    x: jax.Array, scale: jax.Array, bias: jax.Array | None, residual: jax.Array | None, out_dtype: DTypeLike
+) -> str | None:
+    if x.size == 0:
+        return "the arrays are empty"
+    if x.shape[-1] > 16384:
+        return f"the kernel takes widths up to 16384, not {x.shape[-1]}"
+    dtypes = (array.dtype for array in (x, scale, bias, residual) if array is not None)
+    return mosaic.unsupported_dtype(mosaic.FLOATS, *dtypes, out_dtype)

@@ -25,6 +25,8 @@ def on_a_gpu() -> list[Case]:
         (OURS, "ours.decode", ()),
     ]
     cases = [Case(decoding(*row), who, builder, row + more) for who, builder, more in runners for row in DECODING]
+    for row in (("124M", 32), ("124M", 1)):
+        cases.append(Case(decoding(*row), f"{OURS} on triton", "ours.decode", (*row, None, "triton")))
     sampling = {"top_p": 0.9, "repetition_penalty": 1.2}
     cases.append(Case("decode 124M, batch 1, top-p and a penalty", OURS, "ours.decode", ("124M", 1, sampling)))
     for who, streams in (("generate", False), ("stream", True)):

@@ -15,12 +15,12 @@ from scripts.benchmarks.cases import CPU_NEW, CPU_PROMPT, PROMPT, SCORED, STEPS
 from scripts.benchmarks.timing import Timed
 
 
-def _model(size: str) -> gpt2_jax.GPT2:
-    return models.with_random_weights(models.shapes_only(size, {})).model
+def _model(size: str, backend: str = "auto") -> gpt2_jax.GPT2:
+    return models.with_random_weights(models.shapes_only(size, {"backend": backend})).model
 
 
-def decode(size: str, batch: int, options: dict[str, Any] | None = None) -> Timed:
-    model, prompts, key = _model(size), arrays.ids((batch, PROMPT)), jax.random.key(0)
+def decode(size: str, batch: int, options: dict[str, Any] | None = None, backend: str = "auto") -> Timed:
+    model, prompts, key = _model(size, backend), arrays.ids((batch, PROMPT)), jax.random.key(0)
     sampling = gpt2_jax.Sampling(eos_token_id=(), **options or {})
 
     def run(steps: int) -> None:
