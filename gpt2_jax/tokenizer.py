@@ -54,7 +54,7 @@ class Tokenizer:
         self._bytes = {id: token for token, id in vocab.items()} | {token.id: token.content.encode() for token in added}
         self.added = {token.content: token for token in added}
         self._added_pattern = {True: _any_of(added), False: _any_of([token for token in added if not token.special])}
-        self._add_prefix_space = add_prefix_space
+        self.vocab, self.merges, self.add_prefix_space = vocab, merges, add_prefix_space
         self.vocab_size = max(self._bytes) + 1
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
@@ -83,7 +83,7 @@ class Tokenizer:
         return self._bytes.get(int(id), b"")
 
     def _merge(self, text: str) -> list[int]:
-        if self._add_prefix_space and text and not text.startswith(" "):
+        if self.add_prefix_space and text and not text.startswith(" "):
             text = " " + text
         try:
             return [self._id_of_rank[rank] for rank in self._bpe.encode_ordinary(text)]

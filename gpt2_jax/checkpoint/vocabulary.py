@@ -13,8 +13,8 @@ END_OF_TEXT = "<|endoftext|>"
 # These files spell a token with one visible character for each byte. A byte that is visible in Latin-1 stands for
 # itself, and the others take U+0100 onwards, in order: that is why a space is "Ġ".
 _VISIBLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-_TO_LATIN_1 = {byte: byte for byte in _VISIBLE} | dict(enumerate(sorted(set(range(256)) - _VISIBLE), start=0x100))
-_ALPHABET = frozenset(map(chr, _TO_LATIN_1))
+TO_LATIN_1 = {byte: byte for byte in _VISIBLE} | dict(enumerate(sorted(set(range(256)) - _VISIBLE), start=0x100))
+_ALPHABET = frozenset(map(chr, TO_LATIN_1))
 
 # What tokenizer.json must say, where it says anything, for tiktoken to give the same ids.
 _REQUIRED: dict[str, dict[str, Any]] = {
@@ -68,7 +68,7 @@ def _from_vocab_and_merges(folder: Path) -> Tokenizer:
 
 def _token_bytes(spelling: str) -> bytes:
     """A special token may sit in the vocabulary as plain text, outside the alphabet."""
-    return spelling.translate(_TO_LATIN_1).encode("latin-1") if _ALPHABET.issuperset(spelling) else spelling.encode()
+    return spelling.translate(TO_LATIN_1).encode("latin-1") if _ALPHABET.issuperset(spelling) else spelling.encode()
 
 
 def _vocab(ids: Mapping[str, int]) -> dict[bytes, int]:

@@ -7,7 +7,7 @@ from pathlib import Path
 STDIN = Path("-")
 # Far more than any context holds. Without a limit, a huge prompt would be tokenised only to be refused.
 MAX_PROMPT_CHARACTERS = 1_000_000
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
 def read_text(argument: str | None, file: Path | None = None) -> str:
@@ -23,13 +23,13 @@ def read_text(argument: str | None, file: Path | None = None) -> str:
 
 def read_prompts(path: Path, field: str | None) -> list[str]:
     """A prompt from each line that is not blank: the line itself or, in JSON Lines, its `field`."""
-    if field is None and path.suffix.lower() in _JSON_SUFFIXES:
+    if field is None and path.suffix.lower() in JSON_SUFFIXES:
         field = "prompt"
     prompts = []
     for number, line in enumerate(_decode(path).split("\n"), start=1):
         try:
             if line.strip():
-                prompts.append(checked_prompt(line if field is None else _field(line, field)))
+                prompts.append(checked_prompt(line if field is None else json_field(line, field)))
         except ValueError as error:
             raise ValueError(f"{_name(path)}, line {number}: {error}") from None
     if not prompts:
@@ -47,7 +47,7 @@ def checked_prompt(prompt: str) -> str:
     return prompt
 
 
-def _field(line: str, field: str) -> str:
+def json_field(line: str, field: str) -> str:
     try:
         record = json.loads(line)
     except (json.JSONDecodeError, RecursionError) as error:
@@ -56,7 +56,7 @@ def _field(line: str, field: str) -> str:
     if not isinstance(record, dict):
         raise ValueError(f'expected an object such as {{"{field}": "Hello"}}, got {line.strip()[:40]}')
     if field not in record:
-        raise ValueError(f"no field {field!r}, only {list(record)!r:.200}: name the prompt's field with --field")
+        raise ValueError(f"no field {field!r}, only {list(record)!r:.200}: name the right one with --field")
     if not isinstance(record[field], str):
         raise ValueError(f"{field!r} must be a string, got {json.dumps(record[field]):.40}")
     return record[field]
