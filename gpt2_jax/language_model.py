@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from gpt2_jax import scoring
+from gpt2_jax import saving, scoring
 from gpt2_jax.checkpoint import load_checkpoint
 from gpt2_jax.config import GPT2Config
 from gpt2_jax.decoding import batches
@@ -82,6 +82,10 @@ class LanguageModel:
     def perplexity(self, text: str, *, stride: int | None = None) -> float:
         """The perplexity of a text of any length, in windows `stride` tokens apart. None is the context length."""
         return scoring.perplexity(self.model, self.tokenizer, text, stride=stride)
+
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Writes a folder that `load` and transformers both open. A model that is there stays, unless `overwrite`."""
+        saving.save(self.model, self.tokenizer, folder, overwrite=overwrite)
 
     def _parse(self, prompts: Sequence[Any], options: dict[str, Any]) -> tuple[Request, list[np.ndarray]]:
         request = Request.parse(self.config, self.tokenizer, len(prompts), options)
