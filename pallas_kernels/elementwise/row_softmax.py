@@ -7,7 +7,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import mosaic
 from pallas_kernels.mosaic import Ref, along_rows
-from pallas_kernels.norm.kernel import block_layout, width_multiple
+from pallas_kernels.norm.rows import block_layout, width_multiple
 
 _WIDEST_CHUNK = 4096
 # Stands in for the maximum of a fully masked row, so that no -inf is ever subtracted from another.

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from pallas_kernels import mosaic
 from pallas_kernels.backend import Backend, choose
 from pallas_kernels.dispatch import dispatch
-from pallas_kernels.norm import kernel, reference
+from pallas_kernels.norm import backward, kernel, reference
 
 
 def layer_norm(
@@ -76,7 +76,7 @@ def _norm(
         from pallas_kernels.norm import triton_kernel
     return dispatch(
         choice,
-        triton_kernel.layer_norm if choice.backend == "triton" else kernel.layer_norm,
+        triton_kernel.layer_norm if choice.backend == "triton" else backward.layer_norm,
         reference.layer_norm,
         *(x, scale, bias, residual),
         epsilon=float(epsilon),

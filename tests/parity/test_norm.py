@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pallas_kernels import layer_norm
-from tests.parity.rule import LENGTHS, assert_parity, normal, seeded
+from pallas_kernels import layer_norm, rms_norm
+from tests.parity.rule import LENGTHS, assert_parity, normal, pallas_only, seeded
 
 
 def parameters(width):
@@ -45,8 +47,47 @@ def test_any_shape(rows, width, dtype):
     assert_parity(layer_norm, normal(0, (rows, width), dtype), *parameters(width), epsilon=1e-3)
 
 
-def test_gradients():
-    def gradients(*arrays, backend):
-        return jax.grad(lambda *a: jnp.sin(layer_norm(*a, backend=backend)).sum(), argnums=(0, 1, 2))(*arrays)
+def with_gradients(norm):
+    """(cotangent, x, residual, *parameters) -> the norm's results and the gradient of each array."""
 
-    assert_parity(gradients, normal(0, (4, 96), np.float16), *parameters(96))
+    @functools.partial(jax.jit, static_argnames=("out_dtype", "backend"))
+    def both(cotangent, *arrays, out_dtype=None, backend):
+        def op(x, residual, *parameters):
+            return norm(x, *parameters, residual=residual, out_dtype=out_dtype, backend=backend)
+
+        result, pull_back = jax.vjp(op, *arrays)
+        return result, pull_back(jax.tree.map(lambda a: cotangent.astype(a.dtype), result))
+
+    return both
+
+
+@pytest.mark.parametrize(
+    ("norm", "shape", "dtype", "residual_dtype"),
+    [
+        (layer_norm, (4, 7, 768), np.float16, np.float32),
+        (layer_norm, (3, 129), np.float32, None),
+        (layer_norm, (2, 40), np.float16, None),
+        (rms_norm, (32, 128), jnp.bfloat16, None),
+        (rms_norm, (2, 4100), jnp.bfloat16, jnp.bfloat16),
+        pytest.param(layer_norm, (2, 28200), np.float32, None, marks=pallas_only, id="too wide for shared memory"),
+    ],
+)
+def test_results_and_gradients(few_multiprocessors, norm, shape, dtype, residual_dtype):
+    cotangent, x = normal(4, shape, np.float16 if dtype == np.float32 else dtype), 1 + normal(0, shape, dtype)
+    residual = residual_dtype and normal(3, shape, residual_dtype, 10)
+    assert_parity(with_gradients(norm), cotangent, x, residual, *parameters(shape[-1])[: 1 + (norm is layer_norm)])
+
+
+def test_gradients_under_vmap_inside_shard_map():
+    def norm(x, scale, **options):
+        each = jax.vmap(lambda x: rms_norm(x, scale, **options))
+        return jax.shard_map(each, mesh=mesh, in_specs=jax.P("rows"), out_specs=jax.P("rows"))(x)
+
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "rows")
+    cotangent, x = (normal(seed, (2, 4, 64), np.float16) for seed in range(2))
+    assert_parity(with_gradients(norm), cotangent, x, None, parameters(64)[0])
+
+
+def test_what_the_kernel_lacks_is_named():
+    with pytest.raises(ValueError, match=r"rms_norm cannot run on backend 'pallas': .* float32, not int32"):
+        rms_norm(jnp.ones((2, 8), jnp.int32), jnp.ones(8), backend="pallas")
