@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from gpt2_jax.steps import decode_step as decode_step
     from gpt2_jax.steps import prefill as prefill
     from gpt2_jax.tokenizer import Tokenizer as Tokenizer
+    from gpt2_jax.training import finetune as finetune
 
 # Each name is imported on first use, so that `gpt2-jax --help` need not wait for JAX.
 _MODULES = {
@@ -34,6 +35,7 @@ _MODULES = {
     "Tokenizer": "tokenizer",
     "beam_search": "decoding.arrays",
     "decode_step": "steps",
+    "finetune": "training",
     "generate": "decoding.arrays",
     "load": "language_model",
     "prefill": "steps",

@@ -5,7 +5,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
+
+from pallas_kernels.backend import default_device
 
 AXIS = "rows"
 WHOLE, BY_ROWS = jax.P(), jax.P(AXIS)
@@ -18,8 +21,12 @@ def in_a_line(mesh: Mesh) -> Mesh:
     return Mesh(mesh.devices.reshape(-1), (AXIS,))
 
 
+def of(mesh: Mesh | None) -> list[Any]:
+    return [default_device()] if mesh is None else list(in_a_line(mesh).devices)
+
+
 def count(mesh: Mesh | None) -> int:
-    return 1 if mesh is None else in_a_line(mesh).size
+    return len(of(mesh))
 
 
 def check_divides(mesh: Mesh | None, rows: int) -> None:
@@ -34,8 +41,26 @@ def sharding(mesh: Mesh, spec: Any) -> NamedSharding:
     return NamedSharding(in_a_line(mesh), spec)
 
 
-def on_each(function: Callable[..., Any], mesh: Mesh, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+def put(tree: Any, mesh: Mesh | None, spec: Any) -> Any:
+    """Arrays that each process has whole, placed on the mesh. No process sends anything to another."""
+    if mesh is None:
+        return tree
+    target = sharding(mesh, spec)
+
+    def place(array: Any) -> Any:
+        if isinstance(array, jax.core.Tracer):
+            return array
+        if isinstance(array, jax.Array) and array.sharding.device_set == target.device_set:
+            return jax.device_put(array, target)
+        return jax.make_array_from_callback(array.shape, target, lambda index: array if spec == WHOLE else array[index])
+
+    return jax.tree.map(place, tree)
+
+
+def on_each(function: Callable[..., Any], mesh: Mesh | None, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
     """`shard_map`: XLA cannot partition a kernel, so each device runs the one-device program on its own rows."""
+    if mesh is None:
+        return function
     return jax.shard_map(function, mesh=in_a_line(mesh), in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
@@ -48,3 +73,8 @@ def to_host(tree: Any) -> Any:
         return array
 
     return jax.device_get(jax.tree.map(whole, tree))
+
+
+def wait_for_every_process(name: str) -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices(name)

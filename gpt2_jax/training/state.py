@@ -56,12 +56,10 @@ class TrainState:
         mesh: Mesh | None = None,
     ) -> "TrainState":
         """Starts from a copy of the model's weights. Steps multiply in `dtype`, by default the model's."""
+        check_trainable(model)
         blueprint = dataclasses.replace(Blueprint.of(model), dtype=dtypes.check_dtype(dtype or model.dtype))
         start = functools.partial(_start, blueprint, optimizer, seed, mesh)
-        weights = parameters(model)
-        if mesh is not None:
-            weights = jax.device_put(weights, devices.sharding(mesh, devices.WHOLE))
-        return jax.jit(start)(weights)
+        return jax.jit(start)(devices.put(parameters(model), mesh, devices.WHOLE))
 
     @property
     def model(self) -> GPT2:
@@ -76,6 +74,14 @@ class TrainState:
         whole = jax.tree.map(lambda _: devices.sharding(mesh, devices.WHOLE), self)
         shared = jax.tree.map(lambda array: devices.sharding(mesh, share(mesh, array)), self.optimizer_state)
         return jax.lax.with_sharding_constraint(self, dataclasses.replace(whole, optimizer_state=shared))
+
+
+def check_trainable(model: GPT2) -> None:
+    if not all(jnp.issubdtype(array.dtype, jnp.floating) for array in jax.tree.leaves(model)):
+        raise ValueError(
+            "a quantised model cannot be fine-tuned, since its weights are integers that have no gradient and would"
+            " round each update away: fine-tune the model that it was made from, and quantise the result"
+        )
 
 
 def share(mesh: Mesh, array: Any) -> Any:

@@ -101,6 +101,24 @@ def compile_step(optimizer: optax.GradientTransformation, **options: Any) -> Any
     return jax.jit(step, donate_argnums=0, compiler_options=COMPILER_OPTIONS)
 
 
+def evaluate(
+    state: TrainState, batch: Batch, *, accumulate: int = 1, mesh: Mesh | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """The batch's summed loss, with no dropout, and its number of tokens. The arguments are `train_step`'s."""
+    _check(state, batch, accumulate, 0, mesh)
+
+    def own_rows(model: GPT2, batch: Batch) -> tuple[jax.Array, jax.Array]:
+        sums = lax.map(functools.partial(summed_loss, model), _parts(batch, accumulate)).sum(), batch.predicted().sum()
+        return sums if mesh is None else lax.psum(sums, devices.AXIS)
+
+    run = devices.on_each(own_rows, mesh, (devices.WHOLE, devices.BY_ROWS), devices.WHOLE)
+    return run(state.blueprint.build(state.parameters), batch)
+
+
+def _parts(batch: Batch, count: int) -> Batch:
+    return jax.tree.map(lambda array: jnp.reshape(array, (count, -1, *array.shape[1:])), batch)
+
+
 def _gradients(
     model: GPT2, batch: Batch, dropout: Dropout, factor: jax.Array, *, accumulate: int, remat: bool
 ) -> tuple[jax.Array, Parameters]:
@@ -114,7 +132,7 @@ def _gradients(
         return one_part(batch, dropout)
 
     def add_part(index: Any, total: Any) -> Any:
-        part = jax.tree.map(lambda array: jnp.reshape(array, (accumulate, -1, *array.shape[1:]))[index], batch)
+        part = jax.tree.map(lambda array: array[index], _parts(batch, accumulate))
         return optax.tree.add(total, one_part(part, dropout.at(index)))
 
     return lax.fori_loop(0, accumulate, add_part, (0.0, optax.tree.zeros_like(parameters(model), jnp.float32)))

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import mosaic
 from pallas_kernels.mosaic import Ref
-from pallas_kernels.norm.kernel import block_layout
+from pallas_kernels.norm.rows import block_layout
 
 
 def unsupported(tokens: jax.Array, token_table: jax.Array, position_table: jax.Array) -> str | None:

@@ -9,6 +9,7 @@ from flax import nnx
 from gpt2_jax import GPT2, training
 from gpt2_jax.cli import models
 from gpt2_jax.config import SIZES
+from gpt2_jax.training.memory import peak_bytes
 from scripts.benchmarks import arrays
 from scripts.benchmarks.timing import Timed
 
@@ -21,8 +22,6 @@ def step(rows: int, length: int, layers: int = 12, **options: Any) -> Timed:
     model = models.with_random_weights(nnx.eval_shape(lambda: GPT2(config, rngs=nnx.Rngs(0)))).model
     state, batch = training.TrainState.create(model, optimizer), training.Batch(arrays.ids((rows, length + 1)))
     program = training.compile_step(optimizer, **options).lower(state, batch).compile()
-    memory = program.memory_analysis()
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
 
     def run() -> None:
         nonlocal state
@@ -31,4 +30,4 @@ def step(rows: int, length: int, layers: int = 12, **options: Any) -> Timed:
         if jax.block_until_ready(metrics).skipped:
             raise RuntimeError(f"a step was skipped: {metrics}")
 
-    return Timed(run, _STEPS, facts={"GB at peak": (held + memory.temp_size_in_bytes) / 1e9})
+    return Timed(run, _STEPS, facts={"GB at peak": peak_bytes(program) / 1e9})
