@@ -1,12 +1,11 @@
-"""Flash attention forward for Hopper.
-
-Each block is persistent. One producer warpgroup feeds it by TMA: a tile of queries, then the blocks of keys and values
-that the tile can see. Each consumer warpgroup owns 64 of the queries, and keeps their online softmax in registers.
-"""
+"""Flash attention forward for Hopper: keys and values stream past a tile of queries, under an online softmax."""
 
 import dataclasses
 import functools
-from typing import NamedTuple
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,27 +15,17 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels import mosaic
+from pallas_kernels.attention import arrays, fp8
+from pallas_kernels.attention.arrays import Heads, TokensLast
 from pallas_kernels.attention.call import Factors, Mask, Operands, Result, Window
-from pallas_kernels.attention.schedule import Queries, Schedule
+from pallas_kernels.attention.pipeline import Pipeline, Work
+from pallas_kernels.attention.tuning import Tuning, tuning_for
 from pallas_kernels.mosaic import NO_SCORE, PER_ROW, TILE, WGMMA_ROWS, Ref, along_rows, filled
-from pallas_kernels.ring import Ring
 
-_DIM_MULTIPLE = 64
 _WIDEST = 256
 
 
-@dataclasses.dataclass(frozen=True)
-class Tuning:
-    consumers: int
-    block_kv: int
-    stages: int
-
-
-def tuning_for(dim: int) -> Tuning:
-    return Tuning(2, 128, 4) if dim == 64 else Tuning(2 if dim < _WIDEST else 1, 64, 2)
-
-
-def unsupported(q: jax.Array, scale: float, backend: object) -> str | None:
+def unsupported(q: jax.Array, scale: float, backend: object, out_dtype: DTypeLike) -> str | None:
     if q.size == 0:
         return "the arrays are empty"
     if q.shape[-1] > _WIDEST:
@@ -45,245 +34,165 @@ def unsupported(q: jax.Array, scale: float, backend: object) -> str | None:
         return f"the kernel takes a positive scale, not {scale}"
     if backend == "interpret" and jax.__version_info__ < (0, 12):
         return f"the interpreter of JAX {jax.__version__} cannot multiply from registers, as that of 0.12 can"
-    return mosaic.unsupported_dtype(mosaic.HALF_FLOATS, q.dtype)
+    operands = fp8.DTYPE, *mosaic.HALF_FLOATS
+    return mosaic.unsupported_dtype(operands, q.dtype) or mosaic.unsupported_dtype(mosaic.FLOATS, out_dtype)
 
 
-class _Heads(NamedTuple):
-    """Where q, k or v lies in an array [B, T, all heads x dim]."""
-
-    ref: Ref
-    first: int  # its first head
-    group: int  # the query heads that share one of its heads
-    dim: int
-
-    def tile(self, queries: Queries, start: jax.Array, count: int) -> Ref:
-        column = (self.first + mosaic.div(queries.head, self.group)) * self.dim
-        return self.ref.at[queries.row, pl.ds(pl.multiple_of(start, 8), count), pl.ds(column, self.dim)]
-
-
-class _Shared(NamedTuple):
-    q: Ring  # slots of [consumers * 64, dim]
-    k: Ring  # slots of [block_kv, dim]
-    v: Ring
-    out_smem: Ref  # [consumers, 64, dim]
-    ragged_loaded: Ref  # a barrier
-
-
-class _State(NamedTuple):
+class _Softmax(NamedTuple):
     """The online softmax of 64 queries. Scores are in base 2."""
 
     top: jax.Array  # [64]: the largest score so far
-    total: jax.Array  # [64]: the sum of 2 ** (score - top)
+    total: jax.Array  # [64, 8]: sums of 2 ** (score - top), left in their threads until the end
     mixed: jax.Array  # [64, dim]: the values under those weights
 
     @classmethod
-    def empty(cls, dim: int) -> "_State":
-        rows = (WGMMA_ROWS,)
-        return cls(filled(rows, NO_SCORE, PER_ROW), filled(rows, 0, PER_ROW), filled((WGMMA_ROWS, dim), 0, TILE))
+    def empty(cls, dim: int) -> "_Softmax":
+        sums = (filled((WGMMA_ROWS, width), 0, TILE) for width in (8, dim))
+        return cls(filled((WGMMA_ROWS,), NO_SCORE, PER_ROW), *sums)
 
 
-def _produce(
-    q: _Heads, k: _Heads, v: _Heads, shared: _Shared, size: int, turn: jax.Array, queries: Queries, steps: jax.Array
-) -> jax.Array:
-    shared.q.load(turn, q.tile(queries, queries.start, queries.count))
-    first, end = queries.key_blocks(size)
+@dataclasses.dataclass(frozen=True)
+class _Attender:
+    """One consumer's walk along the keys. Block n is at step `base + n` of the rings."""
 
-    @pl.loop(first, end)
-    def _(block: jax.Array) -> None:
-        step, start = steps + block - first, block * size
-        shared.k.load(step, k.tile(queries, start, size))
-        # TMA fills with zeros past the end of the array, so only padding inside it needs more.
-        ragged = queries.kv_length < jnp.minimum(start + size, v.ref.shape[1])
-        values = v.tile(queries, start, size)
-        lax.cond(
-            ragged,
-            lambda: _load_ragged_values(shared, step, values, queries.kv_length - start),
-            lambda: shared.v.load(step, values),
-        )
+    work: Work
+    scale: Any  # from a product to a score in base 2
+    interpret: bool
+    base: jax.Array
 
-    return steps + end - first
+    @property
+    def is_fp8(self) -> bool:
+        return self.work.held[0].dtype == fp8.DTYPE
+
+    def as_operand(self, weights: jax.Array) -> jax.Array:
+        return fp8.as_operand(weights, self.interpret) if self.is_fp8 else weights.astype(self.work.held[0].dtype)
+
+    def run(self, first: jax.Array, end: jax.Array) -> _Softmax:
+        """Each block's softmax runs while the tensor cores mix in the values of the block before."""
+        empty = _Softmax.empty(self.work.held[0].shape[1])
+
+        def some() -> _Softmax:
+            weights, top, total, _ = self._weigh(self._score(first, None), first, empty.top, empty.total)
+            carry = self.as_operand(weights), _Softmax(top, total, empty.mixed)
+            weights, state = lax.fori_loop(first + 1, end, self._step, carry)
+            self.work.release_held()
+            mixed = pl.run_state(lambda acc: self._mix(acc, weights, end - 1))(plgpu.ACC.init(state.mixed))
+            self.work.streamed[1].release(self.base + end - 1)
+            return state._replace(mixed=mixed)
+
+        def none() -> _Softmax:
+            self.work.release_held()
+            return empty
+
+        return lax.cond(end > first, some, none)
+
+    def _step(self, block: jax.Array, carry: tuple[jax.Array, _Softmax]) -> tuple[jax.Array, _Softmax]:
+        earlier, state = carry
+
+        def overlapped(acc: Ref) -> tuple[jax.Array, ...]:
+            if not self.interpret:  # the interpreter cannot write to an accumulator, so it adds afterwards
+                acc[...] = state.mixed
+            scores = self._score(block, lambda: self._mix(acc, earlier, block - 1))
+            weighed = self._weigh(scores, block, state.top, state.total)
+            return *weighed, acc[...] + state.mixed if self.interpret else acc[...]
+
+        acc = plgpu.ACC((WGMMA_ROWS, state.mixed.shape[1]), jnp.float32)
+        weights, top, total, shrink, mixed = pl.run_scoped(overlapped, acc)
+        self.work.streamed[1].release(self.base + block - 1)
+        return self.as_operand(weights), _Softmax(top, total, mixed * along_rows(shrink, mixed.shape))
+
+    def _score(self, block: jax.Array, then: Callable[[], None] | None) -> jax.Array:
+        """q k^T [64, block_kv]. The product that `then` starts is left running."""
+        keys = self.work.streamed[0]
+
+        def multiply(acc: Ref) -> jax.Array:
+            k_smem = keys.wait(self.base + block)
+
+            def issue() -> None:
+                # q stays in shared memory. Given it in registers, ptxas can reuse them while q is still live.
+                plgpu.wgmma(acc, self.work.held[0], k_smem.transpose((1, 0)))
+                if then:
+                    then()
+
+            self.work.in_turn(issue)
+            return plgpu.wgmma_accumulator_load(acc, wait_n=1 if then else 0)
+
+        scores = pl.run_scoped(multiply, plgpu.ACC((WGMMA_ROWS, self.work.tile.block_size), jnp.float32))
+        keys.release(self.base + block)
+        return scores
+
+    def _weigh(self, scores: jax.Array, block: jax.Array, top: jax.Array, total: jax.Array) -> tuple[jax.Array, ...]:
+        """-> (weights [64, block_kv], the new top, the new total, what the earlier sums shrink by)."""
+
+        def weigh(scores: jax.Array) -> tuple[jax.Array, ...]:
+            new_top = jnp.maximum(top, _fold(jnp.maximum, scores).max(axis=1) * self.scale)
+            shift = new_top - fp8.LOG2_GAIN if self.is_fp8 else new_top
+            weights = jnp.exp2(scores * self.scale - along_rows(shift, scores.shape))
+            shrink = jnp.exp2(top - new_top)
+            return weights, new_top, total * along_rows(shrink, total.shape) + _fold(operator.add, weights), shrink
+
+        return self.work.tile.masked(scores, block, weigh)
+
+    def _mix(self, acc: Ref, weights: jax.Array, block: jax.Array) -> None:
+        v_smem = self.work.streamed[1].wait(self.base + block)
+        plgpu.wgmma(acc, weights, v_smem.transpose((1, 0)) if self.is_fp8 else v_smem)
 
 
-def _load_ragged_values(shared: _Shared, step: jax.Array, source: Ref, live: jax.Array) -> None:
-    """Loads a block of values and zeroes its rows from `live` on. They may hold NaN, which no zero weight cancels."""
-    v_smem = shared.v.claim(step)
-    plgpu.copy_gmem_to_smem(source, v_smem, shared.ragged_loaded)
-    plgpu.barrier_wait(shared.ragged_loaded)
-    piece = (WGMMA_ROWS, _DIM_MULTIPLE)  # what the producer's few registers can hold
-    for top in range(0, v_smem.shape[0], piece[0]):
-        keep = plgpu.broadcasted_iota(jnp.int32, piece, 0, layout=TILE) < live - top
-        for left in range(0, v_smem.shape[1], piece[1]):
-            part = v_smem.at[pl.ds(top, piece[0]), pl.ds(left, piece[1])]
-            part[...] = jnp.where(keep, part[...], 0)
-    plgpu.commit_smem()
-    shared.v.publish(step)
-
-
-def _mask(scores: jax.Array, queries: Queries, start: jax.Array) -> jax.Array:
-    """Hides from scores [64, block_kv] the keys that a query cannot see. Only edge blocks pay for it."""
-
-    def masked() -> jax.Array:
-        rows, columns = (plgpu.broadcasted_iota(jnp.int32, scores.shape, axis, layout=TILE) for axis in (0, 1))
-        first, end = queries.visible(queries.position + rows)
-        visible = columns < end - start
-        if queries.window[0] is not None:
-            visible &= columns >= first - start
-        return jnp.where(visible, scores, -jnp.inf)
-
-    return lax.cond(queries.sees_all(start, scores.shape[1]), lambda: scores, masked)
-
-
-def _softmax_step(scores: jax.Array, state: _State, scale: float) -> tuple[jax.Array, _State]:
-    """scores [64, block_kv] -> their weights, and the state rescaled to the new maximum."""
-    scale *= mosaic.LOG2_E
-    top = jnp.maximum(state.top, scores.max(axis=1) * scale)
-    weights = jnp.exp2(scores * scale - along_rows(top, scores.shape))
-    shrink = jnp.exp2(state.top - top)
-    mixed = state.mixed * along_rows(shrink, state.mixed.shape)
-    return weights, _State(top, state.total * shrink + weights.sum(axis=1), mixed)
+def _fold(combine: Callable[[Any, Any], Any], x: jax.Array) -> jax.Array:
+    """[64, 8n] -> [64, 8], which takes no exchange between threads."""
+    while x.shape[1] % 16 == 0:
+        x = combine(x[:, : x.shape[1] // 2], x[:, x.shape[1] // 2 :])
+    return functools.reduce(combine, (x[:, left : left + 8] for left in range(0, x.shape[1], 8)))
 
 
 def _attend(
-    q_smem: Ref, queries: Queries, shared: _Shared, scale: float, base: jax.Array, block: jax.Array, state: _State
-) -> _State:
-    """Takes one block of keys and values, step `base + block` of their rings, into the online softmax."""
-    size = shared.k.smem.shape[1]
+    scale: float, interpret: bool, work: Work, factors: Factors | None, out: Ref, lse: Ref | None = None
+) -> None:
+    tile, q_smem = work.tile, work.held[0]
+    is_fp8 = q_smem.dtype == fp8.DTYPE
+    score_factor, value_factor = (1.0, 1.0) if factors is None else (ref[tile.row, tile.head] for ref in factors)
+    attender = functools.partial(_Attender, work, scale * mosaic.LOG2_E * score_factor, interpret)
+    top, totals, mixed = work.sweep(lambda first, end, base: attender(base).run(first, end))
 
-    def score(acc: Ref) -> jax.Array:
-        # q stays in shared memory. Given it in registers, ptxas can reuse them for the weights while q is still live.
-        plgpu.wgmma(acc, q_smem, shared.k.wait(base + block).transpose((1, 0)))
-        return acc[...]
-
-    scores = pl.run_scoped(score, plgpu.ACC((WGMMA_ROWS, size), jnp.float32))
-    shared.k.release(base + block)
-    weights, state = _softmax_step(_mask(scores, queries, block * size), state, scale)
-    weights, v_smem = weights.astype(q_smem.dtype), shared.v.wait(base + block)
-    mixed = pl.run_state(lambda acc: plgpu.wgmma(acc, weights, v_smem))(plgpu.ACC.init(state.mixed))
-    shared.v.release(base + block)
-    return state._replace(mixed=mixed)
-
-
-def _consume(out: _Heads, shared: _Shared, scale: float, turn: jax.Array, tile: Queries, steps: jax.Array) -> jax.Array:
-    me, size = lax.axis_index("warpgroup"), shared.k.smem.shape[1]
-    queries = tile.part(me, WGMMA_ROWS)
-    tile_first, tile_end = tile.key_blocks(size)
-    first, end = (jnp.clip(block, tile_first, tile_end) for block in queries.key_blocks(size))
-    base = steps - tile_first
-
-    def pass_over(block: jax.Array) -> None:
-        """A block that only other consumers can see must still be waited for and released."""
-        for ring in (shared.k, shared.v):
-            ring.wait(base + block)
-            ring.release(base + block)
-
-    q_smem = shared.q.wait(turn).at[pl.ds(me * WGMMA_ROWS, WGMMA_ROWS)]
-    pl.loop(tile_first, first)(pass_over)
-    attend = functools.partial(_attend, q_smem, queries, shared, scale, base)
-    state = lax.fori_loop(first, end, attend, _State.empty(out.dim))
-    shared.q.release(turn)
-    pl.loop(end, tile_end)(pass_over)
-    _store(state, queries, shared.out_smem.at[me], out.tile(queries, queries.start, WGMMA_ROWS))
-    return base + tile_end
-
-
-def _store(state: _State, queries: Queries, out_smem: Ref, destination: Ref) -> None:
-    _, total, mixed = state
-    normalised = mixed * along_rows(jnp.where(total == 0, 0.0, 1 / total), mixed.shape)
-    live = plgpu.broadcasted_iota(jnp.int32, mixed.shape, 0, layout=TILE) < queries.q_length - queries.start
-    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-    out_smem[...] = jnp.where(live, normalised, 0.0).astype(out_smem.dtype)
-    plgpu.commit_smem()
-    plgpu.copy_smem_to_gmem(out_smem, destination)
-
-
-def _flash(
-    arrays: tuple[jax.Array, jax.Array, jax.Array],
-    first_heads: tuple[int, int, int],
-    heads: tuple[int, int],
-    lengths: tuple[jax.Array, jax.Array],
-    window: Window,
-    scale: float,
-    interpret: bool,
-    tuning: Tuning | None,
-) -> jax.Array:
-    """Runs the kernel on the `heads` (of q, of k and v) that begin at `first_heads` of three arrays [B, T, _, dim]."""
-    batch, length, _, true_dim = arrays[0].shape
-    # A swizzled TMA moves tiles of 8 rows by 64 columns.
-    arrays_3d = [mosaic.pad_to_multiples(a, 1, 8, 1, _DIM_MULTIPLE) for a in arrays]
-    _, padded_length, _, dim = arrays_3d[0].shape
-    dtype, group = arrays[0].dtype, heads[0] // heads[1]
-    config = tuning or tuning_for(dim)
-    tile = config.consumers * WGMMA_ROWS
-    schedule = Schedule(batch, heads[0], pl.cdiv(length, tile), tile, window)
-
-    def body(refs: list[Ref], length_refs: tuple[Ref, Ref], out_ref: Ref, shared: _Shared) -> None:
-        def producer() -> None:
-            q, k, v = map(_Heads, refs, first_heads, (1, group, group), (dim,) * 3)
-            turns, steps = schedule.run(*length_refs, functools.partial(_produce, q, k, v, shared, config.block_kv))
-            shared.q.drain(turns)
-            shared.k.drain(steps)
-            shared.v.drain(steps)
-
-        def consumer() -> None:
-            schedule.run(*length_refs, functools.partial(_consume, _Heads(out_ref, 0, 1, dim), shared, scale))
-            plgpu.wait_smem_to_gmem(0)
-
-        mosaic.specialise(config.consumers, producer, consumer)
-
-    kv_ring = Ring.scratch(mosaic.swizzled((config.stages, config.block_kv, dim), dtype), readers=config.consumers)
-    shared = _Shared(
-        q=Ring.scratch(mosaic.swizzled((2 if dim <= 128 else 1, tile, dim), dtype), readers=config.consumers),
-        k=kv_ring,
-        v=kv_ring,
-        out_smem=mosaic.swizzled((config.consumers, WGMMA_ROWS, dim), dtype),
-        ragged_loaded=plgpu.Barrier(),
-    )
-    out = mosaic.launch(
-        body,
-        name="flash_attention",
-        interpret=interpret,
-        params={"approx_math": True},
-        out_type=jax.ShapeDtypeStruct((batch, padded_length, heads[0] * dim), dtype),
-        scratch_types=[shared],
-        grid=(schedule.blocks,),
-        grid_names=("block",),
-        num_threads=config.consumers + 1,
-        thread_name="warpgroup",
-    )([a.reshape(*a.shape[:2], -1) for a in arrays_3d], lengths)
-    return out.reshape(batch, padded_length, heads[0], dim)[:, :length, :, :true_dim]
-
-
-def attention(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    q_lengths: jax.Array,
-    kv_lengths: jax.Array,
-    segment_ids: None,
-    *,
-    window: Window,
-    scale: float,
-    interpret: bool,
-    tuning: Tuning | None = None,
-) -> jax.Array:
-    """q [B, Tq, H, D] and k, v [B, Tk, Hkv, D] -> [B, Tq, H, D]."""
-    heads = q.shape[2], k.shape[2]
-    return _flash((q, k, v), (0, 0, 0), heads, (q_lengths, kv_lengths), window, scale, interpret, tuning)
-
-
-def packed_attention(qkv: jax.Array, lengths: jax.Array, *, window: Window, scale: float, interpret: bool) -> jax.Array:
-    """qkv [B, T, 3H, D] -> [B, T, H, D]."""
-    heads = qkv.shape[2] // 3
-    return _flash((qkv,) * 3, (0, heads, 2 * heads), (heads, heads), (lengths,) * 2, window, scale, interpret, None)
+    total = totals.sum(axis=1)
+    normalised = mixed * along_rows(jnp.where(total == 0, 0.0, value_factor / total), mixed.shape)
+    work.store(normalised, Heads(out, q_smem.shape[1]))
+    if lse is not None:
+        log2_total = jnp.log2(total) + (top - fp8.LOG2_GAIN if is_fp8 else top)
+        work.store_vector(jnp.where(tile.is_live(total.shape), log2_total * math.log(2), -jnp.inf), lse)
 
 
 def forward(
-    operands: Operands, mask: Mask, factors: Factors | None, *, window: Window, scale: float, with_lse: bool,
-    out_dtype: DTypeLike, interpret: bool,
-) -> Result:  # fmt: skip
-    if with_lse or factors is not None or mask.segment_ids is not None:
-        raise ValueError("the Pallas kernel takes no segment_ids, scales or return_lse: use backend 'reference'")
-    q, k, v = operands.sources
-    heads = operands.heads, operands.kv_heads
-    out = _flash((q, k, v), operands.first_heads, heads, mask[:2], window, scale, interpret, None)
-    return Result(out.astype(out_dtype), None)
+    operands: Operands,
+    mask: Mask,
+    factors: Factors | None,
+    *,
+    window: Window,
+    scale: float,
+    with_lse: bool,
+    out_dtype: DTypeLike,
+    interpret: bool,
+    tuning: Tuning | None = None,
+) -> Result:
+    """The kernel for `reference.forward`."""
+    first = operands.arrays[0]
+    (batch, length, _, true_dim), heads, dim = first.shape, operands.heads, arrays.padded_dim(first)
+    q, k, v = arrays.heads_of(operands)
+    values: Heads | TokensLast = dataclasses.replace(v, summed=True)
+    if is_fp8 := first.dtype == fp8.DTYPE:
+        values = fp8.transposed_values(v, operands.kv_heads, mask.kv_lengths, interpret)
+    tuning = tuning or tuning_for("fp8" if is_fp8 else "forward", dim, k.array.shape[1], window)
+
+    out_type = [jax.ShapeDtypeStruct((batch, q.array.shape[1], heads * dim), out_dtype)]
+    if with_lse:  # a contiguous store, unlike one of a tile, is not cut off at the end of its row
+        tile = tuning.consumers * WGMMA_ROWS
+        out_type.append(jax.ShapeDtypeStruct((batch, heads, length + -length % tile), jnp.float32))
+    out, *lse = Pipeline([q], [k, values], mask, window, heads, tuning).run(
+        functools.partial(_attend, scale, interpret),
+        factors,
+        out_type=out_type,
+        out_dtype=out_dtype,
+        name="flash_attention",
+        interpret=interpret,
+    )
+    return Result(arrays.unflattened(out, (batch, length, heads, true_dim)), lse[0][..., :length] if lse else None)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels import mosaic
-from pallas_kernels.attention import flash
+from pallas_kernels.attention import backward, flash
 from pallas_kernels.attention.call import Factors, Mask, Operands, Result
 from pallas_kernels.backend import Backend, Choice, choose
 from pallas_kernels.dispatch import Kernel, WithGradient
@@ -21,14 +21,24 @@ def pick(
     choice = choose(
         "attention",
         backend,
-        unsupported=flash.unsupported(operands.arrays[0], scale, backend),
+        unsupported=flash.unsupported(operands.arrays[0], scale, backend, out_dtype),
         triton_unsupported=_triton_unsupported(operands, factors, scale, out_dtype),
     )
     if choice.backend == "triton":
         from pallas_kernels.attention import triton_backward, triton_forward
 
         return choice, paired(triton_forward.forward, triton_backward.backward)
-    return choice, flash.forward
+    if factors is None and operands.arrays[0].dtype.itemsize == 2:
+        return choice, paired(flash.forward, backward.backward)
+    # Only "auto" may leave the gradient to the reference.
+    return choice, _scaled_forward if backend == "auto" else paired(flash.forward, _no_scaled_backward)
+
+
+def _no_scaled_backward(*_: Any, **__: Any) -> Operands:
+    raise ValueError(
+        "attention's backward kernel takes float16 or bfloat16 with no q_scale, k_scale or v_scale;"
+        " use backend 'auto' or 'reference' for this gradient"
+    )
 
 
 def _triton_unsupported(operands: Operands, factors: Factors | None, scale: float, out_dtype: DTypeLike) -> str | None:
@@ -74,10 +84,12 @@ def _rows_under_vmap(kernel: Callable[..., Any]) -> Callable[..., Any]:
                 return jax.lax.collapse(array if is_mapped else jnp.broadcast_to(array, (size, *array.shape)), 0, 2)
 
             result = mappable(*jax.tree.map(as_rows, list(arrays), mapped))
-            return jax.tree.map(lambda a: a.reshape(size, -1, *a.shape[1:]), result), jax.tree.map(
-                lambda _: True, result
-            )
+            result = jax.tree.map(lambda a: a.reshape(size, -1, *a.shape[1:]), result)
+            return result, jax.tree.map(lambda _: True, result)
 
         return mappable(*arrays)
 
     return call
+
+
+_scaled_forward = _rows_under_vmap(flash.forward)

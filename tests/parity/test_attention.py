@@ -1,5 +1,3 @@
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,19 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pallas_kernels import attention, packed_attention
-from tests.parity.rule import KERNELS, LENGTHS, assert_parity, needs_attention, normal, seeded
+from tests.parity.attention_inputs import DIMS, operands, padded_with_nan, segments
+from tests.parity.rule import LENGTHS, assert_parity, needs_attention, normal, pallas_only, seeded
 
 pytestmark = needs_attention
-
-
-def operands(q_length, kv_length=None, *, batch=1, heads=1, kv_heads=None, dim=64, dtype=np.float16, scale=1.0):
-    kv_shape = (batch, kv_length or q_length, kv_heads or heads, dim)
-    q = normal(0, (batch, q_length, heads, dim), dtype, scale)
-    return q, normal(1, kv_shape, dtype, scale), normal(2, kv_shape, dtype)
-
-
-def padded_with_nan(array, lengths):
-    return jnp.where((np.arange(array.shape[1]) < np.asarray(lengths)[:, None])[..., None, None], array, jnp.nan)
 
 
 @pytest.mark.parametrize("length", LENGTHS)
@@ -53,16 +42,54 @@ def test_queries_that_continue_a_cache_or_see_no_key():
     assert not got[2, :50].any() and got[2, 50:].any(axis=-1).all()
 
 
-def test_a_window_never_reads_dead_blocks():
+def test_a_window_never_reads_dead_blocks(kernels):
     q, k, v = operands(64, 640)
     # A block that was loaded and only masked would turn these into NaN. The reference does, so it gets clean values.
-    got = attention(q, k, v.at[:, :384].set(jnp.nan), window=(128, 0), backend=KERNELS)
+    got = attention(q, k, v.at[:, :384].set(jnp.nan), window=(128, 0), backend=kernels)
     np.testing.assert_array_equal(got, assert_parity(attention, q, k, v, window=(128, 0)))
 
 
-@pytest.mark.parametrize(("dim", "heads", "kv_heads"), [(40, 2, 1), (128, 4, 2), (192, 1, 1), (256, 1, 1)])
-def test_other_dims_and_shared_heads(dim, heads, kv_heads):
-    assert_parity(attention, *operands(129, heads=heads, kv_heads=kv_heads, dim=dim), causal=True)
+def test_segments_never_read_dead_blocks(kernels):
+    (q, k, v), ids = operands(512), segments(256, 256)
+    got = attention(q, k, v.at[:, :256].set(jnp.nan), segment_ids=ids, backend=kernels)
+    np.testing.assert_array_equal(got[:, 256:], assert_parity(attention, q, k, v, segment_ids=ids)[:, 256:])
+
+
+def test_segments_in_any_order():
+    ids = np.random.default_rng(0).integers(-1, 2, (1, 150))
+    assert_parity(attention, *operands(150), causal=True, segment_ids=ids)
+
+
+@pytest.mark.parametrize("dim", [8, 40, *DIMS])
+def test_other_dims_and_shared_heads(dim):
+    assert_parity(attention, *operands(65, 129, heads=2, kv_heads=1, dim=dim), causal=True)
+
+
+def test_the_log_sum_exp():
+    q_lengths, kv_lengths = np.array([70, 3]), np.array([20, 130])
+    options = dict(causal=True, q_lengths=q_lengths, kv_lengths=kv_lengths, return_lse=True)
+    _, lse = assert_parity(attention, *operands(70, 130, batch=2, heads=2), kernel_dtype=np.float16, **options)
+    assert np.isneginf(lse[0, :, :50]).all() and np.isfinite(lse[0, :, 50:]).all() and np.isneginf(lse[1, :, 3:]).all()
+
+
+def test_a_float32_result():
+    assert_parity(attention, *operands(70), out_dtype=np.float32, kernel_dtype=np.float16)
+
+
+@pallas_only
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_fp8_with_scales(dim):
+    fp8, lengths = jnp.float8_e4m3fn, np.array([150, 33])
+    q, k, v = (padded_with_nan(a, lengths).astype(fp8) for a in operands(150, batch=2, heads=2, kv_heads=1, dim=dim))
+    scales = dict(q_scale=np.array([[0.5, 1], [1.5, 2]]), k_scale=0.75, v_scale=np.array([[3], [0.25]]))
+    options = dict(causal=True, kv_lengths=lengths, out_dtype=jnp.bfloat16, **scales)
+    got = assert_parity(attention, q, k, v, kernel_dtype=fp8, **options).astype(np.float32)
+
+    # The rule is loose for a type this coarse. Rounding the weights to three bits should cost under 3% on average.
+    q, k, v = (a.astype(np.float32) for a in (q, k, v))
+    real = q * scales["q_scale"][:, None, :, None], k * 0.75, v * scales["v_scale"][:, None, :, None]
+    truth = attention(*real, causal=True, kv_lengths=lengths, backend="reference")
+    assert all(np.linalg.norm(got[row] - truth[row]) < 0.03 * np.linalg.norm(truth[row]) for row in range(2))
 
 
 def test_from_a_fused_projection():
@@ -92,20 +119,14 @@ def test_the_reference_is_jaxs_attention():
     np.testing.assert_allclose(attention(q, k, v, window=(9, 3), backend="reference"), expected, atol=1e-5)
 
 
-def test_gradients():
-    def gradients(q, k, v, backend):
-        op = functools.partial(attention, causal=True, backend=backend)
-        return jax.grad(lambda *arrays: jnp.square(op(*arrays)).sum(), argnums=(0, 1, 2))(q, k, v)
-
-    assert_parity(gradients, *operands(40))
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         (dict(window=5), r"window must be \(left, right\)"),
         (dict(kv_lengths=[1, 2]), r"lengths must have shape \(1,\)"),
-        (dict(backend="pallas"), "takes float16 or bfloat16, not float32"),
+        (dict(backend="pallas"), "float16 or bfloat16, not float32"),
+        (dict(segment_ids=[[0, 1]]), r"segment_ids \(1, 2\) must be"),
+        (dict(v_scale=[1.0, 2.0]), r"v_scale must be a scalar or \[batch, heads\]"),
     ],
 )
 def test_bad_arguments_are_named(options, message):

@@ -1,0 +1,82 @@
+"""What the forward kernel does differently for fp8.
+
+An 8-bit wgmma cannot transpose an operand, so the values are transposed beforehand. It also wants four adjacent
+weights in a thread, where the scores leave two pairs eight apart. Rather than shuffle the weights between threads,
+each thread keeps its own, and every 16 values are reordered to match.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import mosaic
+from pallas_kernels.attention.arrays import Heads, TokensLast
+from pallas_kernels.mosaic import Ref
+
+DTYPE = jnp.dtype(jnp.float8_e4m3fn)
+LOG2_GAIN = 8  # weights run up to 256, not 1, to use the format's range
+_PIECE = 128, 64  # tokens and columns that a block transposes
+
+
+def transposed_values(v: Heads, heads: int, lengths: jax.Array, interpret: bool) -> TokensLast:
+    """`heads` heads of values -> [B, heads, dim, T padded and reordered], with zeros in the padding.
+
+    The tensor cores do it, exactly, as identity @ v^T. XLA takes ten times as long to transpose bytes.
+    """
+    (batch, length, _), (tokens, columns) = v.array.shape, _PIECE
+    blocks = pl.cdiv(length, tokens)
+
+    def body(v_ref: Ref, identity_ref: Ref, lengths_ref: Ref, out_ref: Ref, buffers: list[Ref], loaded: Ref) -> None:
+        row, block, piece = map(lax.axis_index, ("row", "block", "piece"))
+        v_smem, identity_smem, out_smem = buffers
+        span = pl.ds(block * tokens, tokens)
+        plgpu.copy_gmem_to_smem(v_ref.at[row, span, pl.ds(v.first * v.dim + piece * columns, columns)], v_smem, loaded)
+        plgpu.copy_gmem_to_smem(identity_ref, identity_smem, loaded)
+        plgpu.barrier_wait(loaded)
+
+        def transpose(acc: Ref) -> jax.Array:
+            plgpu.wgmma(acc, identity_smem, v_smem.transpose((1, 0)))
+            return acc[...]
+
+        tile = pl.run_scoped(transpose, plgpu.ACC(out_smem.shape, jnp.float32))
+        live = plgpu.broadcasted_iota(jnp.int32, tile.shape, 1, layout=mosaic.TILE) < lengths_ref[row] - block * tokens
+        out_smem[...] = as_operand(jnp.where(live, tile, 0.0), interpret)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(out_smem, out_ref.at[row, pl.ds(piece * columns, columns), span])
+        plgpu.wait_smem_to_gmem(0)
+
+    shapes = _PIECE, (columns, columns), (columns, tokens)
+    out = mosaic.launch(
+        body,
+        name="transpose_values",
+        interpret=interpret,
+        out_type=jax.ShapeDtypeStruct((batch, heads * v.dim, blocks * tokens), DTYPE),
+        scratch_types=[[mosaic.swizzled(shape, DTYPE) for shape in shapes], plgpu.Barrier(num_arrivals=2)],
+        grid=(batch, blocks, heads * v.dim // columns),
+        grid_names=("row", "block", "piece"),
+    )(v.array, np.eye(columns, dtype=DTYPE), lengths)
+    return TokensLast(out.reshape(batch, heads, v.dim, -1), v.group)
+
+
+def as_operand(weights: jax.Array, interpret: bool) -> jax.Array:
+    """float32 [64, n] -> fp8, with column 8 * half + 2 * thread + i of every 16 at 4 * thread + 2 * half + i."""
+    weights = weights.astype(DTYPE)
+    if interpret:  # which has no registers to relabel
+        return weights.reshape(len(weights), -1, 2, 4, 2).swapaxes(2, 3).reshape(weights.shape)
+    layout = plgpu.Layout.WGMMA_8BIT
+
+    @plgpu.inline_mgpu(arg_types=(mosaic.TILE,), return_type=plgpu.ShapeDtypeStruct(weights.shape, DTYPE, layout))
+    def relabel(_: Any, tile: Any) -> Any:
+        pairs = tile.registers.reshape(-1, 2, 2)  # [16 columns, their half, the thread's row]
+        fours = np.empty(layout.to_mgpu().registers_shape(tile.shape), object)
+        for index, (group, row) in enumerate(np.ndindex(len(pairs), 2)):
+            fours.flat[index] = mgpu.utils.vector_concat(list(pairs[group, :, row]))
+        return mgpu.FragmentedArray(_registers=fours, _layout=layout.to_mgpu(), _is_signed=None)
+
+    return relabel(weights)

@@ -1,0 +1,44 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import ShapeDtypeStruct as Shape
+
+from pallas_kernels import attention
+from pallas_kernels.attention import tuning
+from tests import hopper
+from tests.lowering.conftest import needs_compiler
+from tests.lowering.test_model import kernels_in
+
+BOTH_PASSES = {"flash_attention", "flash_attention_dq", "flash_attention_dkv"}
+
+
+def gradients(q, k, v, transform=lambda op: op, **options):
+    op = transform(functools.partial(attention, backend="pallas", **options))
+    return jax.grad(lambda *arrays: op(*arrays).sum(), argnums=(0, 1, 2))(q, k, v)
+
+
+def operands(length, dim, dtype=jnp.bfloat16):
+    return [Shape((1, length, heads, dim), dtype) for heads in (4, 2, 2)]
+
+
+@needs_compiler
+@pytest.mark.parametrize("dim", tuning.DIMS)
+@pytest.mark.parametrize("span", tuning.SPANS)
+def test_every_tuning_in_the_table(build, dim, span):
+    assert kernels_in(build(gradients, *operands(span, dim))) == BOTH_PASSES
+    forward = functools.partial(attention, backend="pallas")
+    assert "flash_attention" in kernels_in(build(forward, *operands(span, dim, jnp.float8_e4m3fn)))
+
+
+def test_gradients_under_checkpoint(build):
+    op = functools.partial(gradients, transform=jax.checkpoint, causal=True)
+    assert kernels_in(build(op, *operands(1024, 64))) == BOTH_PASSES
+
+
+@needs_compiler
+def test_memory_is_linear_in_the_length():
+    shapes = operands(65536, 64)
+    memory = hopper.compiled(functools.partial(gradients, causal=True), *shapes).memory_analysis()
+    assert memory.temp_size_in_bytes < 2 * memory.argument_size_in_bytes
