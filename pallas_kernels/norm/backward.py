@@ -143,7 +143,7 @@ def _backward(
 def _add_rows(sums_smem: Ref, out_ref: Ref) -> None:
     """[parameters, pieces, rows, columns] -> [parameters, pieces, 1, columns]."""
     parameters, pieces, rows, columns = sums_smem.shape
-    _, layout = block_layout(1, columns, jnp.float32)
+    layout = block_layout(1, columns, jnp.float32)[1]
 
     @pl.loop(0, pieces)
     def _(piece: jax.Array) -> None:
