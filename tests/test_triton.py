@@ -51,9 +51,13 @@ def test_the_model_scores_and_has_gradients():
 
 @pytest.fixture(params=[None, 80], ids=["this card", "sm_80"])
 def built_for(request, monkeypatch):
-    """PTX runs on any later card, so every GPU can check the tiles and the instructions that an A100 gets."""
+    """sm_80's PTX assembles for any later card, so each can check the tiles and the instructions that an A100 gets."""
     monkeypatch.setattr(rule, "under_test", "triton")
     if request.param:
+        from jax_triton.triton_lib import triton_kernel_call_lib as runtime
+
+        assemble_for, this_card = runtime.TritonKernel, backend.compute_capability()
+        monkeypatch.setattr(runtime, "TritonKernel", lambda *kernel: assemble_for(*kernel[:-1], this_card))
         monkeypatch.setattr(backend, "compute_capability", lambda: request.param)
     jax.clear_caches()
     yield
