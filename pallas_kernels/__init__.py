@@ -1,7 +1,7 @@
 """Pallas GPU kernels for transformers. Every op takes `backend=` and has a pure jax.numpy reference."""
 
 from pallas_kernels.attention import attention, packed_attention
-from pallas_kernels.decode_attention import decode_attention
+from pallas_kernels.decode_attention import QuantizedCache, decode_attention
 from pallas_kernels.decode_step import decode_step
 from pallas_kernels.elementwise import gelu, residual_add, softmax
 from pallas_kernels.embedding import embed
@@ -11,6 +11,7 @@ from pallas_kernels.norm import layer_norm, rms_norm
 from pallas_kernels.sampling import sample
 
 __all__ = [
+    "QuantizedCache",
     "attention",
     "cross_entropy",
     "decode_attention",

@@ -1,20 +1,24 @@
 """One decoding step of attention in plain jax.numpy: the definition that the kernel answers to."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.decode_attention.quantized import Cache, QuantizedCache
 
-def decode_attention(
+
+def decode_attention[C: Cache](
     qkv: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
+    keys: C,
+    values: C,
     lengths: jax.Array,
     layer: jax.Array,
     page_table: jax.Array | None = None,
     *,
     window: int | None,
     scale: float | jax.Array,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+) -> tuple[jax.Array, C, C]:
     """qkv [B, H + 2K, D] and keys, values [L, pages, K, page size, D] -> (out [B, H, D], keys, values).
 
     With no `page_table` [B, pages a row], row b has one page, number b.
@@ -27,21 +31,31 @@ def decode_attention(
     has_room = (lengths >= 0) & (lengths < capacity)
 
     slot = (layer, jnp.where(has_room, table[rows, lengths // page_size], -1), slice(None), lengths % page_size)
-    keys = keys.at[slot].set(k, mode="drop", wrap_negative_indices=False)
-    values = values.at[slot].set(v, mode="drop", wrap_negative_indices=False)
+    keys, values = _append(keys, slot, k), _append(values, slot, v)
     # Without this, XLA on a CPU repeats the append inside its readers, and copies the whole cache for each layer.
     keys, values = jax.lax.optimization_barrier((keys, values))
 
     def by_row(cache: jax.Array) -> jax.Array:  # [B, K, 1, capacity, D]
         gathered = cache[layer] if page_table is None else cache.at[layer, table].get(mode="clip").swapaxes(1, 2)
-        return gathered.reshape(len(qkv), kv_heads, 1, capacity, dim)
+        return gathered.reshape(len(qkv), kv_heads, 1, capacity, cache.shape[-1])
+
+    def seen(cache: Cache, new: jax.Array) -> jax.Array:
+        if not isinstance(cache, QuantizedCache):
+            return by_row(cache)
+        is_new = (distance == 0)[:, None, None, :, None]
+        return jnp.where(is_new, new[:, :, None, None], jax.tree.map(by_row, cache).dequantize())
 
     distance = lengths[:, None] - jnp.arange(capacity)
     visible = distance >= 0 if window is None else (distance >= 0) & (distance <= window)  # [B, capacity]
     lost = visible & jnp.repeat((table < 0) | (table >= pages), page_size, axis=1)
     grouped = q.reshape(len(qkv), kv_heads, q.shape[1] // kv_heads, dim)
-    out = _attend(grouped, by_row(keys), by_row(values), visible[:, None, None], scale).reshape(q.shape)
+    out = _attend(grouped, seen(keys, k), seen(values, v), visible[:, None, None], scale).reshape(q.shape)
     return jnp.where((has_room & ~lost.any(1))[:, None, None], out, jnp.nan).astype(q.dtype), keys, values
+
+
+def _append[C: Cache](cache: C, slot: tuple[Any, ...], new: jax.Array) -> C:
+    stored = QuantizedCache.of(new, bits=cache.bits) if isinstance(cache, QuantizedCache) else new
+    return jax.tree.map(lambda a, b: a.at[slot].set(b, mode="drop", wrap_negative_indices=False), cache, stored)
 
 
 def _attend(

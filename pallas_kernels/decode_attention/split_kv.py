@@ -30,8 +30,10 @@ def tuning_for(heads: int, reach: int) -> Tuning:
     return Tuning(64, 4, max(1, min(sm_count() // heads, reach // 512)))
 
 
-def unsupported(qkv: jax.Array, keys: jax.Array, page_table: jax.Array | None) -> str | None:
-    if page_table is not None or qkv.shape[1] != 3 * keys.shape[2]:
+def unsupported(qkv: jax.Array, keys: Any, paged: bool, backend: object) -> str | None:
+    if not hasattr(keys, "dtype"):
+        return "the kernel takes no quantised cache"
+    if paged or qkv.shape[1] != 3 * keys.shape[2]:
         return "the kernel takes neither a page table nor grouped heads"
     if keys.size == 0:
         return "the cache is empty"
