@@ -1,5 +1,7 @@
 """The workloads, and who runs each."""
 
+from typing import NamedTuple
+
 from gpt2_jax.config import SIZES, GPT2Config
 from scripts.benchmarks.timing import Case
 
@@ -11,6 +13,34 @@ OURS, FLOOR, COPY = "gpt2-jax", "floor", "copy"
 DECODING = [("1558M", 1), ("124M", 256), ("124M", 32), ("124M", 8), ("124M", 1)]  # the largest first
 ATTENTION = (16, 1024, 12, 64)
 NORMS = [(131072, 768), (65536, 1600)]
+RMS_NORM = (32768, 4096)
+
+
+class Cached(NamedTuple):
+    """A call of decode attention."""
+
+    batch: int = 64
+    length: int = 1024
+    heads: int = 12
+    kv_heads: int = 12
+    dim: int = 64
+    page_size: int | None = None
+    bits: int = 16
+
+    @property
+    def workload(self) -> str:
+        shape = f"decode attention {self.batch} x {self.length} x {self.heads}/{self.kv_heads} x {self.dim}"
+        return shape + f", pages of {self.page_size}" * bool(self.page_size) + f", int{self.bits}" * (self.bits < 16)
+
+    @property
+    def live_bytes(self) -> float:
+        return 2 * self.batch * self.length * self.kv_heads * (self.dim * self.bits / 8 + 4 * (self.bits < 16))
+
+
+CACHED = [
+    *(Cached(), Cached(page_size=16), Cached(bits=8), Cached(bits=4)),
+    *(Cached(batch, length, 32, 8, 128) for batch, length in ((64, 1024), (1, 32768))),
+]
 
 
 def decoding(size: str, batch: int) -> str:
@@ -42,6 +72,12 @@ def on_a_gpu() -> list[Case]:
     cases.append(Case(attention, "cuDNN in torch", "torch_peers.attention", (ATTENTION,)))
     for shape in NORMS:
         against("XLA", "layer norm {} x {}".format(*shape), "layer_norm", shape)
+    cases += [Case(case.workload, OURS, "memory_bound.decode_attention", (case, "pallas")) for case in CACHED]
+    for who, backend in ((OURS, "pallas"), ("XLA", "reference")):
+        cases.append(Case("RMS norm {} x {}".format(*RMS_NORM), who, "memory_bound.rms_norm", (RMS_NORM, backend)))
+        for shape in NORMS:
+            workload = "layer norm {} x {}, backward".format(*shape)
+            cases.append(Case(workload, who, "memory_bound.layer_norm_backward", (shape, backend)))
     for batch in (1, 32):
         against("XLA with a sort", f"top-p draw, batch {batch}", "top_p", batch)
     return [*cases, Case(COPY, "XLA", "jax_peers.copy")]
@@ -62,7 +98,10 @@ def on_a_cpu() -> list[Case]:
 def bytes_that_must_move() -> dict[str, float]:
     """For the workloads that memory bounds. At the copy rate, these give the floor."""
     norms = {f"layer norm {rows} x {width}": 4.0 * rows * width for rows, width in NORMS}
-    return norms | {decoding(size, batch): _step_bytes(SIZES[size], batch) for size, batch in DECODING}
+    norms |= {f"layer norm {rows} x {width}, backward": 6.0 * rows * width for rows, width in NORMS}
+    norms["RMS norm {} x {}".format(*RMS_NORM)] = 4.0 * RMS_NORM[0] * RMS_NORM[1]
+    caches = {case.workload: case.live_bytes for case in CACHED}
+    return norms | caches | {decoding(size, batch): _step_bytes(SIZES[size], batch) for size, batch in DECODING}
 
 
 def _step_bytes(config: GPT2Config, batch: int) -> float:
