@@ -36,8 +36,16 @@ class Meeting(NamedTuple):
     mixed: Ref
 
     @classmethod
-    def scratch(cls, dim: int) -> "Meeting":
-        return cls(*(plgpu.SMEM(shape, jnp.float32) for shape in ((GROUPS,), (GROUPS,), (GROUPS, dim))))
+    def scratch(cls, dim: int, groups: int = GROUPS) -> "Meeting":
+        return cls(*(plgpu.SMEM(shape, jnp.float32) for shape in ((groups,), (groups,), (groups, dim))))
+
+    def merge(self) -> tuple[jax.Array, jax.Array]:
+        """(the attention output [dim], the scalar log2 of the sum of 2 ** score). With no key: zeros, and very low."""
+        tops, totals, mixed = map(mosaic.load, self, (_COLUMNS.reduce(1), _COLUMNS.reduce(1), _COLUMNS))
+        top = tops.max()
+        shrink = jnp.exp2(tops - top)
+        total = jnp.maximum((totals * shrink).sum(), 1.0)
+        return (mixed * along_rows(shrink, mixed.shape, _COLUMNS)).sum(axis=0) * (1 / total), top + jnp.log2(total)
 
 
 class Partial(NamedTuple):
@@ -83,11 +91,6 @@ class Partial(NamedTuple):
         return Partial(top, total, mixed)
 
     def merge(self, meeting: Meeting) -> tuple[jax.Array, jax.Array]:
-        """(the attention output [dim], the scalar log2 of the sum of 2 ** score). With no key: zeros, and very low."""
         for smem, value in zip(meeting, self, strict=True):
             mosaic.store(smem, value)
-        tops, totals, mixed = map(mosaic.load, meeting, (_COLUMNS.reduce(1), _COLUMNS.reduce(1), _COLUMNS))
-        top = tops.max()
-        shrink = jnp.exp2(tops - top)
-        total = jnp.maximum((totals * shrink).sum(), 1.0)
-        return (mixed * along_rows(shrink, mixed.shape, _COLUMNS)).sum(axis=0) * (1 / total), top + jnp.log2(total)
+        return meeting.merge()

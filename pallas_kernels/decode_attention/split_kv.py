@@ -1,6 +1,6 @@
-"""Decode attention: a block streams one split of one head's live cache, and the first split appends."""
+"""Decode attention: a block streams one split of one key head's live cache, and the first split appends."""
 
-import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -10,141 +10,145 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
-from pallas_kernels.backend import sm_count
-from pallas_kernels.decode_attention.softmax import HEAD, Meeting, Partial
-from pallas_kernels.mosaic import Ref, div, rem
+from pallas_kernels.decode_attention import plan, stream
+from pallas_kernels.decode_attention.codes import Codes
+from pallas_kernels.decode_attention.cores import CudaCores, TensorCores, Token
+from pallas_kernels.decode_attention.quantized import Cache, QuantizedCache
+from pallas_kernels.mosaic import Ref
+
+_WIDEST, _LARGEST_GROUP = 256, 128
 
 
-@dataclasses.dataclass(frozen=True)
-class Tuning:
-    block_kv: int
-    stages: int
-    splits: int
+def unsupported(qkv: jax.Array, keys: Cache, paged: bool, backend: object) -> str | None:
+    _, _, kv_heads, slots, dim = keys.shape
+    group = qkv.shape[1] // kv_heads - 2
+    # TMA moves multiples of 16 bytes, and each piece of a block must land on a multiple of 128.
+    if isinstance(keys, QuantizedCache):
+        kind, dim_multiple, slot_multiple = f" in {keys.bits} bits", 128 // keys.bits, 32 if paged else 4
+    else:
+        kind, dim_multiple, slot_multiple = "", 8, 8 if paged else 1
+    if 0 in keys.shape or qkv.size == 0:
+        return "the arrays are empty"
+    if dim % dim_multiple or dim > _WIDEST:
+        return f"the kernel takes head dims{kind} that are multiples of {dim_multiple} up to {_WIDEST}, not {dim}"
+    if slots % slot_multiple:
+        return (
+            f"the kernel takes {'pages' if paged else 'rows'}{kind} of a multiple of {slot_multiple} slots, not {slots}"
+        )
+    if group > _LARGEST_GROUP:
+        return f"the kernel takes up to {_LARGEST_GROUP} query heads for each key head, not {group}"
+    if group > 1 and backend == "interpret" and jax.__version_info__ < (0, 12):
+        return f"grouped heads need the interpreter of JAX 0.12, not of {jax.__version__}"
+    return mosaic.unsupported_dtype(mosaic.HALF_FLOATS, qkv.dtype)
 
 
-def tuning_for(heads: int, reach: int) -> Tuning:
-    """For `heads` heads in all the rows, whose queries see at most `reach` keys."""
-    if heads >= 2 * sm_count():
-        return Tuning(64, 2, 1)  # many small blocks an SM hide each other's latency
-    # Joining the splits takes another launch, which costs about as much as streaming 512 keys.
-    return Tuning(64, 4, max(1, min(sm_count() // heads, reach // 512)))
+def _cores_for(keys: Cache, group: int, scale: float, interpret: bool) -> Any:
+    dim, scale = keys.shape[-1], scale * mosaic.LOG2_E
+    if isinstance(keys, QuantizedCache):
+        return Codes(dim, scale, keys.bits)
+    return CudaCores(dim, scale, keys.dtype) if group == 1 else TensorCores(dim, scale, keys.dtype, group, interpret)
 
 
-def unsupported(qkv: jax.Array, keys: Any, paged: bool, backend: object) -> str | None:
-    if not hasattr(keys, "dtype"):
-        return "the kernel takes no quantised cache"
-    if paged or qkv.shape[1] != 3 * keys.shape[2]:
-        return "the kernel takes neither a page table nor grouped heads"
-    if keys.size == 0:
-        return "the cache is empty"
-    if keys.shape[-1] not in (64, 128):
-        return f"the kernel takes head dims 64 and 128, not {keys.shape[-1]}"
-    return mosaic.unsupported_dtype(mosaic.HALF_FLOATS, keys.dtype)
+def _as_sheets(cache: Cache) -> list[jax.Array]:
+    """Each of a cache's arrays, with one axis for its layers, pages and heads."""
+    if isinstance(cache, QuantizedCache):
+        return [*_as_sheets(cache.codes), cache.ranges.reshape(-1, cache.shape[3])]
+    return [cache.reshape(-1, *cache.shape[3:])]
 
 
-def _stream(
-    start_from: Any, caches: list[Ref], first: jax.Array, end: jax.Array, buffers: list[Ref], loaded: Ref
-) -> Partial:
-    """Attends to slots [first, end) of one head's keys and values [capacity, dim].
-
-    Blocks are counted back from `end`, so that the ragged one overlaps slots that were just read, and are still in L2,
-    rather than unused ones.
-    """
-    stages, size, _ = buffers[0].shape
-    blocks = div(end - first + (size - 1), size)
-
-    def start_of(block: jax.Array) -> jax.Array:
-        return jnp.maximum(end - (block + 1) * size, first)
-
-    def fetch(block: jax.Array) -> None:
-        slot = rem(block, stages)
-        for cache, smem in zip(caches, buffers, strict=True):
-            plgpu.copy_gmem_to_smem(cache.at[pl.ds(start_of(block), size)], smem.at[slot], loaded.at[slot])
-
-    pl.loop(0, jnp.minimum(blocks, stages))(fetch)
-    q, partial = start_from()
-
-    def step(block: jax.Array, partial: Partial) -> Partial:
-        slot = rem(block, stages)
-        plgpu.barrier_wait(loaded.at[slot])
-        partial = partial.add(q, buffers[0].at[slot], buffers[1].at[slot], end - block * size - start_of(block))
-
-        @pl.when(block + stages < blocks)
-        def _() -> None:
-            plgpu.commit_smem()  # the reads must be over before TMA overwrites the slot
-            fetch(block + stages)
-
-        return partial
-
-    return lax.fori_loop(0, blocks, step, partial)
+def _live_tokens(lengths: jax.Array, capacity: int, reach: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """(whether a row has a free slot, the first cached token that its query sees, the end of them)."""
+    has_room = (lengths >= 0) & (lengths < capacity)
+    end = jnp.where(has_room, lengths, 0)
+    return has_room, jnp.maximum(end - reach, 0), end
 
 
-def decode_attention(
+def _join(outs: jax.Array, log_weights: jax.Array, used: jax.Array) -> jax.Array:
+    """outs [splits, B, H, D] and log_weights [splits, B, H] -> [B, H, D]. Only the splits `used` [splits, B] ran."""
+    log_weights = jnp.where(used[..., None], log_weights, -jnp.inf)
+    weights = jnp.exp2(log_weights - log_weights.max(0))[..., None]
+    return ((jnp.where(used[..., None, None], outs, 0) * weights).sum(0) / weights.sum(0)).astype(outs.dtype)
+
+
+def decode_attention[C: Cache](
     qkv: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
+    keys: C,
+    values: C,
     lengths: jax.Array,
     layer: jax.Array,
-    page_table: jax.Array | None = None,
+    page_table: jax.Array | None,
     *,
     window: int | None,
     scale: float,
     interpret: bool,
-    tuning: Tuning | None = None,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """qkv [B, 3H, D] and keys, values [L, B, H, T, D] -> (out [B, H, D], keys, values)."""
-    layers, batch, heads, capacity, dim = keys.shape
-    config = tuning or tuning_for(batch * heads, capacity if window is None else min(window, capacity))
-    splits = config.splits
+) -> tuple[jax.Array, C, C]:
+    """qkv [B, H + 2K, D] and keys, values [L, pages, K, page size, D] -> (out [B, H, D], keys, values)."""
+    layers, pages, kv_heads, page_size, dim = keys.shape
+    batch, heads, paged = len(qkv), qkv.shape[1] - 2 * kv_heads, page_table is not None
+    group, capacity = heads // kv_heads, page_size * (1 if page_table is None else page_table.shape[1])
+    reach = capacity if window is None else min(window, capacity)
+    cores, bits = _cores_for(keys, group, scale, interpret), keys.bits if isinstance(keys, QuantizedCache) else 16
+    teams = heads // cores.queries  # the blocks of one split of one row
+    tuning = plan.tuning_for(batch * teams, cores.queries, dim, bits, reach)
+    grain = plan.grain(tuning, bits, page_size if paged else None)
+
+    shares = None
+    if tuning.splits > 1:
+        _, first, end = _live_tokens(lengths, capacity, reach)
+        live = -(-end // grain) * grain - first
+        shares = plan.keys_per_split(live, teams, tuning)
 
     def body(
-        qkv_ref: Ref, cache_refs: list[Ref], lengths_ref: Ref, layer_ref: Ref, out_ref: Ref, weight_ref: Ref,
-        buffers: list[Ref], loaded: Ref, meeting: Meeting,
+        qkv_ref: Ref, cache_refs: list[Ref], lengths_ref: Ref, layer_ref: Ref, table_ref: Ref, shares_ref: Ref,
+        out_ref: Ref, weight_ref: Ref, shared: Any, loaded: Ref,
     ) -> None:  # fmt: skip
-        row, head, split = map(lax.axis_index, ("row", "head", "split"))
-        length, index = lengths_ref[row], jnp.clip(layer_ref[0], 0, layers - 1)
-        has_room = (length >= 0) & (length < capacity)
-        caches = [ref.at[(index * batch + row) * heads + head] for ref in cache_refs]
-        new = [mosaic.load(qkv_ref.at[row, part * heads + head], HEAD) for part in range(3)]
+        split, row, team = map(lax.axis_index, ("split", "row", "team"))
+        queries, kv_head = pl.ds(team * cores.queries, cores.queries), mosaic.div(team, teams // kv_heads)
+        has_room, first, end = _live_tokens(lengths_ref[row], capacity, reach)
+        sheet = (jnp.clip(layer_ref[0], 0, layers - 1) * pages + (0 if paged else row)) * kv_heads + kv_head
+        head = stream.Head(cache_refs, table_ref.at[row] if paged else None, sheet, pages, kv_heads)
+        token = Token(*(qkv_ref.at[row, at] for at in (queries, heads + kv_head, heads + kv_heads + kv_head)))
 
-        live_end = jnp.where(has_room, length, 0)
-        live_first = 0 if window is None else jnp.maximum(live_end - window, 0)
-        share = div(live_end - live_first + (splits - 1), splits)
-        end = jnp.maximum(live_end - split * share, live_first)
+        def attend(span: stream.Span) -> None:
+            free = head.place(end)
+            begin = functools.partial(cores.begin, shared, cores.request(shared, token), split == 0)
+            add = functools.partial(cores.add, shared)
+            state, lost = stream.stream(head, span, cores.destinations(shared), loaded, begin, add)
+            can_append = has_room & (free.lost == 0)
+            poison = jnp.where(can_append & (lost == 0), 0.0, jnp.nan)
+            cores.finish(shared, state, poison, out_ref.at[split, row, queries], weight_ref.at[split, row, team])
 
-        def start_from() -> tuple[jax.Array, Partial]:
-            q = new[0] * (scale * mosaic.LOG2_E)
-            return q, Partial.of_new_token(q, new[1], new[2], split == 0)
+            @pl.when(can_append & (split == 0) & (mosaic.rem(team, teams // kv_heads) == 0))
+            def _() -> None:
+                cores.append([ref.at[free.sheet, free.slot] for ref in cache_refs], token)
 
-        partial = _stream(start_from, caches, jnp.maximum(end - share, live_first), end, buffers, loaded)
-        out, log_weight = partial.merge(meeting)
-        out_ref[row, head, split] = (out + jnp.where(has_room, 0.0, jnp.nan)).astype(out_ref.dtype)
-        weight_ref[row, head, split] = log_weight
+        span = stream.Span(first, end, tuning.block_kv, grain)
+        if shares_ref is None:
+            attend(span)
+        else:
+            span = span.split(split, shares_ref[row])
+            pl.when((split == 0) | (span.end > span.first))(lambda: attend(span))
 
-        @pl.when(has_room & (split == 0))
-        def _() -> None:
-            for cache, vector in zip(caches, new[1:], strict=True):
-                cache[length] = vector.astype(cache.dtype)
-
-    cache_refs = [jax.new_ref(a.reshape(-1, capacity, dim)) for a in (keys, values)]
-    out, log_weights = mosaic.launch(
+    buffers = cores.buffers(tuning)
+    cache_refs = [jax.new_ref(array) for cache in (keys, values) for array in _as_sheets(cache)]
+    outs, log_weights = mosaic.launch(
         body,
         name="decode_attention",
         interpret=interpret,
-        params={"approx_math": True},
+        # Layout inference would tile the buffers, and a tiled copy cannot pad a dim.
+        params={"approx_math": True, "lowering_semantics": plgpu.LoweringSemantics.Lane},
         out_type=[
-            jax.ShapeDtypeStruct((batch, heads, splits, dim), qkv.dtype if splits == 1 else jnp.float32),
-            jax.ShapeDtypeStruct((batch, heads, splits), jnp.float32),
+            jax.ShapeDtypeStruct((tuning.splits, batch, heads, plan.padded(dim)), qkv.dtype),
+            jax.ShapeDtypeStruct((tuning.splits, batch, teams, cores.rows), jnp.float32),
         ],
-        scratch_types=[
-            [plgpu.SMEM((config.stages, config.block_kv, dim), keys.dtype)] * 2,
-            plgpu.Barrier(num_arrivals=2, num_barriers=config.stages),
-            Meeting.scratch(dim),
-        ],
-        grid=(batch, heads, splits),
-        grid_names=("row", "head", "split"),
-    )(qkv, cache_refs, lengths, layer.reshape(1))
-    if splits > 1:
-        out = (out * jax.nn.softmax(log_weights / mosaic.LOG2_E)[..., None]).sum(axis=2)
-    keys, values = (jax.freeze(ref).reshape(keys.shape) for ref in cache_refs)
-    return out.reshape(batch, heads, dim).astype(qkv.dtype), keys, values
+        scratch_types=[cores.scratch(buffers), stream.loaded_type(buffers, tuning.block_kv // grain if paged else 1)],
+        grid=(tuning.splits, batch, teams),
+        grid_names=("split", "row", "team"),
+    )(mosaic.pad_to_multiples(qkv, 1, 1, plan.CHUNK), cache_refs, lengths, layer.reshape(1), page_table, shares)
+    out = outs[0]
+    if shares is not None:
+        used = jnp.arange(tuning.splits)[:, None] * shares < jnp.maximum(live, 1)
+        out = _join(outs, log_weights[..., : cores.queries].reshape(outs.shape[:3]), used)
+    frozen = iter(cache_refs)
+    keys, values = jax.tree.map(lambda old: jax.freeze(next(frozen)).reshape(old.shape), (keys, values))
+    return out[..., :dim], keys, values

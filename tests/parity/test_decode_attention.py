@@ -1,6 +1,3 @@
-import functools
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -8,21 +5,43 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pallas_kernels import decode_attention
-from pallas_kernels.decode_attention import split_kv
-from tests.parity.rule import KERNELS, LENGTHS, assert_parity, normal, random_cache, seeded
+from pallas_kernels.decode_attention import plan
+from tests.parity.rule import (
+    KERNELS,
+    LENGTHS,
+    assert_parity,
+    needs_attention,
+    normal,
+    pallas_only,
+    random_cache,
+    seeded,
+)
 
 
-def check(lengths, capacity, *, heads=1, dim=64, dtype=np.float16, scale=1.0, op=decode_attention, **options):
+def paged(cache, table):
+    """[layers, B, heads, capacity, dim] -> a pool of pages, in the order of `table`."""
+    layers, batch, heads, _, dim = cache.shape
+    pages = np.asarray(cache).reshape(layers, batch, heads, table.shape[1], -1, dim).swapaxes(2, 3)
+    return jnp.asarray(pages.reshape(layers, table.size, heads, -1, dim)[:, table.ravel().argsort()])
+
+
+def check(
+    lengths, capacity, *, heads=1, group=1, dim=64, page_size=None, dtype=np.float16, scale=1.0, **options
+):  # fmt: skip
     """The output obeys the rule, and the cache changes in one slot a row, which takes the new key and value."""
     lengths = np.asarray(lengths)
-    qkv = normal(0, (len(lengths), 3 * heads, dim), dtype, scale)
+    qkv = normal(0, (len(lengths), (group + 2) * heads, dim), dtype, scale)
     before = random_cache(lengths, layers=2, heads=heads, capacity=capacity, dim=dim, dtype=dtype, scale=scale)
-    out, *after = assert_parity(op, qkv, *before, lengths, layer=1, **options)
-    for old, new, added in zip(before, after, np.split(np.asarray(qkv), 3, axis=1)[1:], strict=True):
-        expected = np.array(old)
+    expected = [np.array(cache) for cache in before]
+    for cache, added in zip(expected, np.split(np.asarray(qkv)[:, -2 * heads :], 2, axis=1), strict=True):
         for row in np.flatnonzero(lengths < capacity):
-            expected[1, row, :, lengths[row]] = added[row]
-        np.testing.assert_array_equal(new.astype(np.float32), expected.astype(np.float32))
+            cache[1, row, :, lengths[row]] = added[row]
+    if page_size:
+        table = np.random.default_rng(0).permutation(len(lengths) * capacity // page_size).reshape(len(lengths), -1)
+        before, expected = ([paged(cache, table) for cache in caches] for caches in (before, expected))
+        options["page_table"] = np.where(np.arange(0, capacity, page_size) <= lengths[:, None], table, -1)
+    out, *after = assert_parity(decode_attention, qkv, *before, lengths, layer=1, **options)
+    np.testing.assert_array_equal(np.float32(after), np.float32(expected))
     return out
 
 
@@ -44,14 +63,35 @@ def test_a_full_row_gives_nan_and_spoils_no_other():
     assert np.isnan(out[0]).all() and np.isfinite(out[1]).all()
 
 
-def test_many_splits_of_which_some_are_empty():
-    def op(qkv, keys, values, lengths, *, layer, backend):
-        if backend == "reference":
-            return decode_attention(qkv, keys, values, lengths, layer=layer, backend=backend)
-        options = dict(window=None, scale=0.125, interpret=backend == "interpret", tuning=split_kv.Tuning(64, 2, 3))
-        return jax.jit(functools.partial(split_kv.decode_attention, **options))(qkv, keys, values, lengths, layer)
+@pytest.mark.parametrize(
+    ("dim", "group"),
+    [(8, 1), (96, 1), (256, 1)]
+    + [pytest.param(*case, marks=needs_attention) for case in [(32, 2), (128, 4), (160, 7), (224, 64)]],
+)
+def test_head_dims_and_groups(dim, group):
+    check([0, 70], 75, heads=1 + (group == 2), dim=dim, group=group, dtype=jnp.bfloat16 if dim == 128 else np.float16)
 
-    check([500, 1], 512, op=op)
+
+@pytest.mark.parametrize(
+    ("page_size", "window", "group"), [(16, None, 1), (128, 70, 1), pytest.param(24, 100, 4, marks=needs_attention)]
+)
+def test_pages(page_size, window, group):
+    check([page_size, 135], 384, heads=1 + (window == 70), page_size=page_size, window=window, group=group)
+
+
+def test_a_page_outside_the_pool_gives_nan_and_spoils_no_other_row():
+    pool = [normal(seed, (1, 4, 1, 16, 64), np.float16) for seed in (1, 2)]
+    table = np.array([[4, 0], [1, -1], [2, 3]])  # for a token that is read, for the new one, and for neither
+    out, *_ = assert_parity(decode_attention, normal(0, (3, 3, 64), np.float16), *pool, [20, 16, 20], page_table=table)
+    np.testing.assert_array_equal(np.isnan(out).all((1, 2)), [True, True, False])
+
+
+@pallas_only
+@pytest.mark.parametrize(("group", "page_size"), [(1, None), pytest.param(2, 64, marks=needs_attention)])
+def test_a_long_row_is_split_and_a_short_one_is_not(group, page_size):
+    lengths, tuning = np.array([1000, 1]), plan.tuning_for(2, group, 64, 16, 1024)
+    np.testing.assert_array_equal(-(-lengths // plan.keys_per_split(jnp.asarray(lengths), 1, tuning)), [2, 1])
+    check(lengths, 1024, group=group, page_size=page_size)
 
 
 @seeded
@@ -65,3 +105,18 @@ def test_the_old_cache_is_still_valid():
     keys, values = random_cache(lengths, layers=1, heads=1, capacity=8)
     decode_attention(normal(0, (1, 3, 64), np.float16), keys, values, lengths, backend=KERNELS)
     assert np.isnan(keys[0, 0, 0, 3]).all() and np.isnan(values[0, 0, 0, 3]).all()
+
+
+@pytest.mark.parametrize(
+    ("heads", "cache", "dtype", "message"),
+    [
+        (3, (8, 64), np.float32, "float16 or bfloat16, not float32"),
+        (3, (8, 20), np.float16, "multiples of 8 up to 256, not 20"),
+        (3, (4, 64), np.float16, "pages of a multiple of 8 slots, not 4"),
+        (131, (8, 64), np.float16, "up to 128 query heads for each key head, not 129"),
+    ],
+)
+def test_what_the_kernel_lacks_is_named(heads, cache, dtype, message):
+    qkv, keys = np.zeros((1, heads, cache[1]), dtype), np.zeros((1, 1, 1, *cache), dtype)
+    with pytest.raises(ValueError, match=f"cannot run on backend 'pallas': the kernel takes .*{message}"):
+        decode_attention(qkv, keys, keys, [0], page_table=[[0]], backend="pallas")

@@ -1,0 +1,161 @@
+"""One query's attention over a quantised cache, on the CUDA cores.
+
+With half the bytes or fewer for each multiply, instructions run short before the memory does. So no vector is ever
+dequantised: the ranges are applied once a key, outside the sums over the dim.
+
+    q . key = step * (q . codes) + low * sum(q)
+    sum(weight * value) = sum((weight * step) * codes) + sum(weight * low)
+
+Nor is a plane shifted down after its mask. The power of two that this leaves is taken out of q, and of the result.
+"""
+
+import dataclasses
+import functools
+import math
+import operator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import mosaic
+from pallas_kernels.decode_attention import quantized
+from pallas_kernels.decode_attention.cores import Token, write_merged
+from pallas_kernels.decode_attention.plan import Tuning, padded
+from pallas_kernels.decode_attention.softmax import Meeting
+from pallas_kernels.mosaic import NO_SCORE, Ref, along_columns, along_rows
+
+_LANES = 4  # that share a key. Each repeats the work on its score, so they are few.
+_GROUPS = mosaic.WARPGROUP // _LANES
+
+
+class _Shared(NamedTuple):
+    buffers: list[Ref]  # the keys' codes [stages, 1, block_kv, words] and ranges [stages, block_kv], then the values'
+    meeting: Meeting
+
+
+class _State(NamedTuple):
+    """The query, and each group's running softmax, as in `softmax.Partial`."""
+
+    q: list[jax.Array]  # [words] a plane
+    q_sum: jax.Array  # [groups]
+    top: jax.Array
+    total: jax.Array
+    lows: jax.Array  # [groups]: the values' lows under the weights
+    mixed: list[jax.Array]  # [groups, words] a plane
+
+
+@dataclasses.dataclass(frozen=True)
+class Codes:
+    dim: int
+    scale: float
+    bits: int
+    queries = rows = 1
+
+    @property
+    def _words(self) -> int:
+        return self.dim * self.bits // quantized.WORD
+
+    @property
+    def _shifts(self) -> range:
+        return range(0, quantized.WORD, self.bits)
+
+    @property
+    def _layout(self) -> Any:
+        return mosaic.row_layout(_GROUPS, 1, _LANES, math.gcd(4, self._words // _LANES))
+
+    def _float_planes(self, vector: Ref, layout: Any) -> list[jax.Array]:
+        return [mosaic.load(vector.at[pl.ds(at, self._words)], layout) for at in range(0, self.dim, self._words)]
+
+    def _code_planes(self, smem: Ref) -> list[jax.Array]:
+        words = plgpu.load(smem, layout=self._layout, optimized=False)
+        return [(words & np.uint32((2**self.bits - 1) << shift)).astype(jnp.float32) for shift in self._shifts]
+
+    def _range(self, smem: Ref) -> list[jax.Array]:
+        return quantized.unpack_range(plgpu.load(smem, layout=self._layout.reduce(1), optimized=False))
+
+    def _group_index(self) -> jax.Array:
+        return plgpu.broadcasted_iota(jnp.int32, (_GROUPS,), 0, layout=self._layout.reduce(1))
+
+    def _each_group(self, plane: jax.Array) -> jax.Array:
+        return along_columns(plane, (_GROUPS, self._words), self._layout)
+
+    def _each_word(self, per_group: jax.Array) -> jax.Array:
+        return along_rows(per_group, (_GROUPS, self._words), self._layout)
+
+    def buffers(self, tuning: Tuning) -> list[Any]:
+        shapes = (tuning.stages, 1, tuning.block_kv, self._words), (tuning.stages, tuning.block_kv)
+        return [plgpu.SMEM(shape, jnp.uint32) for shape in shapes] * 2
+
+    def scratch(self, buffers: list[Any]) -> _Shared:
+        return _Shared(buffers, Meeting.scratch(padded(self.dim), _GROUPS))
+
+    def destinations(self, shared: _Shared) -> list[Ref]:
+        return shared.buffers
+
+    def request(self, shared: _Shared, token: Token) -> list[list[jax.Array]]:
+        return [self._float_planes(ref, self._layout.reduce(0)) for ref in (token.q.at[0], token.k, token.v)]
+
+    def begin(self, shared: _Shared, new: list[list[jax.Array]], counted: jax.Array) -> _State:
+        q, k, v = new
+        q_sum, score = (self._each_group(_sum(part)).sum(axis=1) * self.scale for part in (q, map(operator.mul, q, k)))
+        mine, zeros = (
+            self._group_index() < counted.astype(jnp.int32),
+            mosaic.filled((_GROUPS,), 0, self._layout.reduce(1)),
+        )
+        total = jnp.where(mine, 1.0, zeros)
+        mixed = [
+            self._each_word(total * 2.0**s) * self._each_group(plane) for s, plane in zip(self._shifts, v, strict=True)
+        ]
+        q = [plane * (self.scale / 2**shift) for shift, plane in zip(self._shifts, q, strict=True)]
+        return _State(q, q_sum, jnp.where(mine, score, NO_SCORE), total, zeros, mixed)
+
+    def add(self, shared: _Shared, state: _State, stage: jax.Array, first: jax.Array, end: jax.Array) -> _State:
+        k_codes, k_ranges, v_codes, v_ranges = (smem.at[stage] for smem in shared.buffers)
+        parts = [pl.ds(start, _GROUPS) for start in range(0, k_ranges.shape[0], _GROUPS)]
+        lives = [
+            (self._group_index() >= first - part.start) & (self._group_index() < end - part.start) for part in parts
+        ]
+        scores = []
+        for part, live in zip(parts, lives, strict=True):
+            products = map(operator.mul, map(self._each_group, state.q), self._code_planes(k_codes.at[0, part]))
+            step, low = self._range(k_ranges.at[part])
+            scores.append(jnp.where(live, step * _sum(products).sum(axis=1) + low * state.q_sum, -jnp.inf))
+        top = functools.reduce(jnp.maximum, scores, state.top)
+        shrink = jnp.exp2(state.top - top)
+        total, lows, mixed = (
+            state.total * shrink,
+            state.lows * shrink,
+            [a * self._each_word(shrink) for a in state.mixed],
+        )
+        for part, live, score in zip(parts, lives, scores, strict=True):
+            weight = jnp.exp2(score - top)
+            step, low = (jnp.where(live, a, 0.0) for a in self._range(v_ranges.at[part]))  # 0 * NaN would be NaN
+            planes = self._code_planes(v_codes.at[0, part])
+            mixed = [old + self._each_word(weight * step) * plane for old, plane in zip(mixed, planes, strict=True)]
+            total, lows = total + weight, lows + weight * low
+        return state._replace(top=top, total=total, lows=lows, mixed=mixed)
+
+    def finish(self, shared: _Shared, state: _State, poison: jax.Array, out: Ref, log_weight: Ref) -> None:
+        mosaic.store(shared.meeting.top, state.top)
+        mosaic.store(shared.meeting.total, state.total)
+        for index, (shift, plane) in enumerate(zip(self._shifts, state.mixed, strict=True)):
+            columns = shared.meeting.mixed.at[:, pl.ds(index * self._words, self._words)]
+            mosaic.store(columns, plane * 2.0**-shift + self._each_word(state.lows))
+        write_merged(shared.meeting.merge(), poison, out, log_weight)
+
+    def append(self, places: list[Ref], token: Token) -> None:
+        layout = mosaic.row_layout(1, 1, math.gcd(32, self._words), 1).reduce(0)
+        for codes, ranges, vector in zip(places[::2], places[1::2], token[1:], strict=True):
+            planes = self._float_planes(vector, layout)
+            least, most = functools.reduce(jnp.minimum, planes).min(), functools.reduce(jnp.maximum, planes).max()
+            word = quantized.pack_range(least, most, self.bits)
+            mosaic.store(codes, quantized.pack_codes(planes, *quantized.unpack_range(word)))
+            ranges[...] = word
+
+
+def _sum(terms: Any) -> jax.Array:
+    return functools.reduce(operator.add, terms)
