@@ -112,7 +112,9 @@ def _keys_gradients(scale: float, group: int, firsts: dict[int, int], work: Work
 
 def _statistics(result: Result, cotangent: Result, multiple: int) -> jax.Array:
     """float32 [B, heads, 2, Tq padded]: each query's lse in base 2, and its delta. Zeros for one with no weights."""
-    delta = (result.out.astype(jnp.float32) * cotangent.out.astype(jnp.float32)).sum(-1).swapaxes(1, 2)
+    delta = (result.out.astype(jnp.float32) * cotangent.out.astype(jnp.float32)).sum(-1)
+    # A flat vector has only one layout. XLA would otherwise transpose the whole cotangent, not just these sums.
+    delta = lax.optimization_barrier(delta.ravel()).reshape(delta.shape).swapaxes(1, 2)
     if cotangent.lse is not None:
         delta -= cotangent.lse
     assert result.lse is not None
@@ -129,16 +131,15 @@ def backward(
     window: Window,
     scale: float,
     interpret: bool,
-    tunings: tuple[Tuning, Tuning] | None = None,
+    dq_tuning: Tuning | None = None,
+    dkv_tuning: Tuning | None = None,
 ) -> Operands:
-    """The gradients of q, k and v, packed if they are. `tunings` are the queries' kernel's and the keys'."""
+    """The gradients of q, k and v, packed if they are."""
     q, k, v = arrays.heads_of(operands)
     dtype, group = q.array.dtype, k.group
     d_out = Heads(arrays.flattened(cotangent.out.astype(dtype), q.dim), q.dim)
-    for_q, for_kv = tunings or (
-        tuning_for("dq", q.dim, k.array.shape[1], window),
-        tuning_for("dkv", q.dim, q.array.shape[1], window),
-    )
+    for_q = dq_tuning or tuning_for("dq", q.dim, k.array.shape[1], window)
+    for_kv = dkv_tuning or tuning_for("dkv", q.dim, q.array.shape[1], window)
     statistics = _statistics(result, cotangent, math.lcm(for_q.consumers * WGMMA_ROWS, for_kv.block_kv))
     launch: dict[str, Any] = dict(out_dtype=dtype, interpret=interpret)
 

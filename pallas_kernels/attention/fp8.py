@@ -5,6 +5,8 @@ weights in a thread, where the scores leave two pairs eight apart. Rather than s
 each thread keeps its own, and every 16 values are reordered to match.
 """
 
+import functools
+import math
 from typing import Any
 
 import jax
@@ -21,7 +23,8 @@ from pallas_kernels.mosaic import Ref
 
 DTYPE = jnp.dtype(jnp.float8_e4m3fn)
 LOG2_GAIN = 8  # weights run up to 256, not 1, to use the format's range
-_PIECE = 128, 64  # tokens and columns that a block transposes
+_PIECE = 128, 64  # tokens and columns that one product transposes
+_PIECES = 4  # side by side, for each block: their loads are all in flight at once
 
 
 def transposed_values(v: Heads, heads: int, lengths: jax.Array, interpret: bool) -> TokensLast:
@@ -30,36 +33,42 @@ def transposed_values(v: Heads, heads: int, lengths: jax.Array, interpret: bool)
     The tensor cores do it, exactly, as identity @ v^T. XLA takes ten times as long to transpose bytes.
     """
     (batch, length, _), (tokens, columns) = v.array.shape, _PIECE
-    blocks = pl.cdiv(length, tokens)
+    blocks, pieces = pl.cdiv(length, tokens), math.gcd(heads * v.dim // columns, _PIECES)
 
     def body(v_ref: Ref, identity_ref: Ref, lengths_ref: Ref, out_ref: Ref, buffers: list[Ref], loaded: Ref) -> None:
-        row, block, piece = map(lax.axis_index, ("row", "block", "piece"))
+        row, block, group = map(lax.axis_index, ("row", "block", "group"))
         v_smem, identity_smem, out_smem = buffers
-        span = pl.ds(block * tokens, tokens)
-        plgpu.copy_gmem_to_smem(v_ref.at[row, span, pl.ds(v.first * v.dim + piece * columns, columns)], v_smem, loaded)
+        span, lefts = pl.ds(block * tokens, tokens), [(group * pieces + piece) * columns for piece in range(pieces)]
         plgpu.copy_gmem_to_smem(identity_ref, identity_smem, loaded)
+        for piece, left in enumerate(lefts):
+            plgpu.copy_gmem_to_smem(
+                v_ref.at[row, span, pl.ds(v.first * v.dim + left, columns)], v_smem.at[piece], loaded
+            )
+        live_tokens = lengths_ref[row] - block * tokens
         plgpu.barrier_wait(loaded)
 
-        def transpose(acc: Ref) -> jax.Array:
-            plgpu.wgmma(acc, identity_smem, v_smem.transpose((1, 0)))
+        def transpose(piece: int, acc: Ref) -> jax.Array:
+            plgpu.wgmma(acc, identity_smem, v_smem.at[piece].transpose((1, 0)))
             return acc[...]
 
-        tile = pl.run_scoped(transpose, plgpu.ACC(out_smem.shape, jnp.float32))
-        live = plgpu.broadcasted_iota(jnp.int32, tile.shape, 1, layout=mosaic.TILE) < lengths_ref[row] - block * tokens
-        out_smem[...] = as_operand(jnp.where(live, tile, 0.0), interpret)
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(out_smem, out_ref.at[row, pl.ds(piece * columns, columns), span])
+        for piece, left in enumerate(lefts):
+            tile = pl.run_scoped(functools.partial(transpose, piece), plgpu.ACC((columns, tokens), jnp.float32))
+            live = plgpu.broadcasted_iota(jnp.int32, tile.shape, 1, layout=mosaic.TILE) < live_tokens
+            # Given +0.0, which the accumulator also starts from, ptxas 12.9 drops the whole product.
+            out_smem[piece] = as_operand(jnp.where(live, tile, -0.0), interpret)
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(out_smem.at[piece], out_ref.at[row, pl.ds(left, columns), span])
         plgpu.wait_smem_to_gmem(0)
 
-    shapes = _PIECE, (columns, columns), (columns, tokens)
+    shapes = (pieces, tokens, columns), (columns, columns), (pieces, columns, tokens)
     out = mosaic.launch(
         body,
         name="transpose_values",
         interpret=interpret,
         out_type=jax.ShapeDtypeStruct((batch, heads * v.dim, blocks * tokens), DTYPE),
-        scratch_types=[[mosaic.swizzled(shape, DTYPE) for shape in shapes], plgpu.Barrier(num_arrivals=2)],
-        grid=(batch, blocks, heads * v.dim // columns),
-        grid_names=("row", "block", "piece"),
+        scratch_types=[[mosaic.swizzled(shape, DTYPE) for shape in shapes], plgpu.Barrier(num_arrivals=1 + pieces)],
+        grid=(batch, blocks, heads * v.dim // (pieces * columns)),
+        grid_names=("row", "block", "group"),
     )(v.array, np.eye(columns, dtype=DTYPE), lengths)
     return TokensLast(out.reshape(batch, heads, v.dim, -1), v.group)
 

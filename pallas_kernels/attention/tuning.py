@@ -1,4 +1,4 @@
-"""Tile sizes for the attention kernels, from the table that `python -m scripts.tune_attention` measures."""
+"""Tile sizes for the attention kernels, from the table that `python -m scripts.benchmarks.tune_attention` measures."""
 
 import functools
 import json

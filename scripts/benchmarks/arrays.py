@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from scripts.benchmarks.attention_cases import Attention
 from scripts.benchmarks.timing import Timed
 
-_CALLS = 400
 _seeds = itertools.count()
 
 
@@ -29,15 +29,26 @@ def ids(shape: tuple[int, ...]) -> jax.Array:
     return jnp.asarray(np.random.default_rng(0).integers(50257, size=shape, dtype=np.int32))
 
 
-def chained(op: Callable[..., Any], first: Any, *rest: Any) -> Timed:
+def chained(op: Callable[..., Any], first: Any, *rest: Any, calls: int = 400) -> Timed:
     """Times `first = op(first, *rest)`. Each call needs the one before, so that none is dropped or overlapped."""
 
     def call(_: jax.Array, operands: tuple[Any, ...]) -> tuple[Any, ...]:
         return jax.lax.optimization_barrier((op(*operands), *operands[1:]))
 
     # One loop on the device: dispatching a small op takes longer than running it.
-    chain = jax.jit(lambda *operands: jax.lax.fori_loop(0, _CALLS, call, operands, unroll=10)[0])
-    return Timed(lambda: jax.block_until_ready(chain(first, *rest)), _CALLS)
+    chain = jax.jit(lambda *operands: jax.lax.fori_loop(0, calls, call, operands, unroll=10)[0])
+    return Timed(lambda: jax.block_until_ready(chain(first, *rest)), calls)
+
+
+def attending(attend: Callable[..., jax.Array], case: Attention, dtype: DTypeLike) -> Timed:
+    """Times `attend(q, k, v)`, with its gradients if the case has them."""
+
+    def op(q: jax.Array, k: jax.Array, v: jax.Array, d_out: jax.Array) -> jax.Array:
+        results = jax.vjp(attend, q, k, v)[1](d_out) if case.backward else [attend(q, k, v)]
+        # One number links the calls. A whole result would shrink from call to call, and small numbers run faster.
+        return q.at[0, 0, 0, 0].set(jnp.tanh(sum(result[0, 0, 0, 0] for result in results)).astype(dtype))
+
+    return chained(op, *(normal(case.shape, dtype) for _ in range(4)), calls=case.calls)
 
 
 def drawing(draw: Callable[[jax.Array, jax.Array], jax.Array], batch: int) -> Timed:

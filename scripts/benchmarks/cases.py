@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gpt2_jax.config import SIZES, GPT2Config
+from scripts.benchmarks import attention_cases
 from scripts.benchmarks.timing import Case
 
 PROMPT, STEPS = 128, 256
@@ -11,7 +12,6 @@ CPU_PROMPT, CPU_NEW = 32, 64
 OURS, FLOOR, COPY = "gpt2-jax", "floor", "copy"
 
 DECODING = [("1558M", 1), ("124M", 256), ("124M", 32), ("124M", 8), ("124M", 1)]  # the largest first
-ATTENTION = (16, 1024, 12, 64)
 NORMS = [(131072, 768), (65536, 1600)]
 RMS_NORM = (32768, 4096)
 
@@ -67,9 +67,7 @@ def on_a_gpu() -> list[Case]:
         cases.append(Case(workload, peer, f"jax_peers.{function}", arguments))
 
     against("XLA + cuDNN", "score {} x {}".format(*SCORED), "score")
-    attention = "attention {} x {} x {} x {}, causal".format(*ATTENTION)
-    against("cuDNN in JAX", attention, "attention", ATTENTION)
-    cases.append(Case(attention, "cuDNN in torch", "torch_peers.attention", (ATTENTION,)))
+    cases += attention_cases.every(OURS)
     for shape in NORMS:
         against("XLA", "layer norm {} x {}".format(*shape), "layer_norm", shape)
     cases += [Case(case.workload, OURS, "memory_bound.decode_attention", (case, "pallas")) for case in CACHED]

@@ -10,6 +10,7 @@ from jax import lax
 
 from gpt2_jax.config import SIZES, GPT2Config
 from scripts.benchmarks import arrays
+from scripts.benchmarks.attention_cases import Attention
 from scripts.benchmarks.cases import PROMPT, SCORED, STEPS
 from scripts.benchmarks.timing import Timed
 
@@ -92,8 +93,8 @@ def score() -> Timed:
     return Timed(lambda: jax.block_until_ready([logprobs(weights, tokens) for _ in range(4)]), 4)
 
 
-def attention(shape: tuple[int, ...]) -> Timed:
-    return arrays.chained(_cudnn, *(arrays.normal(shape, jnp.bfloat16) for _ in "qkv"))
+def attention(case: Attention) -> Timed:
+    return arrays.attending(functools.partial(_cudnn, is_causal=case.causal), case, jnp.bfloat16)
 
 
 def layer_norm(shape: tuple[int, int]) -> Timed:

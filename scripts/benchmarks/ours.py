@@ -11,6 +11,7 @@ import pallas_kernels
 from gpt2_jax.cli import models
 from gpt2_jax.scoring import score_tokens
 from scripts.benchmarks import arrays
+from scripts.benchmarks.attention_cases import Attention
 from scripts.benchmarks.cases import CPU_NEW, CPU_PROMPT, PROMPT, SCORED, STEPS
 from scripts.benchmarks.timing import Timed
 
@@ -52,9 +53,10 @@ def score() -> Timed:
     return Timed(lambda: jax.block_until_ready([program(model, tokens) for _ in range(4)]), 4, facts=facts)
 
 
-def attention(shape: tuple[int, ...]) -> Timed:
-    op = functools.partial(pallas_kernels.attention, causal=True, backend="pallas")
-    return arrays.chained(op, *(arrays.normal(shape, jnp.bfloat16) for _ in "qkv"))
+def attention(case: Attention, backend: str, dtype: str = "bfloat16", window: int | None = None) -> Timed:
+    op = functools.partial(pallas_kernels.attention, causal=case.causal, window=(window, None), backend=backend)
+    scales = dict.fromkeys(("q_scale", "k_scale", "v_scale"), 0.9) if dtype.startswith("float8") else {}
+    return arrays.attending(functools.partial(op, **scales), case, dtype)
 
 
 def layer_norm(shape: tuple[int, int]) -> Timed:

@@ -7,6 +7,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gpt2_jax.config import SIZES
+from scripts.benchmarks.attention_cases import Attention
 from scripts.benchmarks.cases import CPU_NEW, CPU_PROMPT, PROMPT, STEPS
 from scripts.benchmarks.timing import Timed
 
@@ -61,16 +62,18 @@ def decode(size: str, batch: int) -> Timed:
     return Timed(run, STEPS)
 
 
-def attention(shape: tuple[int, ...]) -> Timed:
-    operands, calls = [_normal(*shape, std=1).transpose(1, 2) for _ in "qkv"], 200
+def attention(case: Attention, backend: str) -> Timed:
+    *operands, d_out = (_normal(*case.shape, std=1).transpose(1, 2).requires_grad_(case.backward) for _ in range(4))
 
     def run() -> None:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            for _ in range(calls):
-                functional.scaled_dot_product_attention(*operands, is_causal=True)
+        with sdpa_kernel(getattr(SDPBackend, backend)):
+            for _ in range(case.calls):
+                out = functional.scaled_dot_product_attention(*operands, is_causal=case.causal)
+                if case.backward:
+                    torch.autograd.grad(out, operands, d_out)
         torch.cuda.synchronize()
 
-    return Timed(run, calls)
+    return Timed(run, case.calls)
 
 
 def real_text() -> Timed:

@@ -1,0 +1,110 @@
+"""Measures the attention kernels' table of tile sizes again, on a Hopper GPU."""
+
+import functools
+import json
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+import typer
+
+from pallas_kernels.attention import backward, flash
+from pallas_kernels.attention.call import Mask, Operands, Result
+from pallas_kernels.attention.tuning import SPANS, TABLE, Tuning
+from scripts.benchmarks import arrays, timing
+
+# For each of SPANS: (batch, length, heads x dim), and the right side of the window.
+_SHAPES = dict(zip(SPANS, [((16, 1024, 768), 0), ((4, 4096, 1536), 0), ((2, 4096, 1536), None)], strict=True))
+_CALLS = 20
+# Those that fit in shared memory and spill few registers. Each is also tried with its consumers taking turns.
+CANDIDATES = {
+    "forward 64": [(4, 64, 4), (3, 128, 3), (2, 128, 4)],
+    "forward 128": [
+        (2, 128, 2),
+    ],
+    "forward 192": [(2, 64, 2)],
+    "forward 256": [(2, 64, 2)],
+    "fp8 64": [(2, 128, 4), (3, 128, 4)],
+    "fp8 128": [(2, 128, 4)],
+    "fp8 192": [(2, 128, 2)],
+    "fp8 256": [(2, 64, 4)],
+    "dq 64": [(2, 128, 3), (3, 64, 4)],
+    "dq 128": [(2, 128, 2), (2, 64, 4)],
+    "dq 192": [(2, 64, 2)],
+    "dq 256": [(1, 64, 2)],
+    "dkv 64": [(2, 64, 4), (3, 64, 4)],
+    "dkv 128": [(2, 64, 3)],
+    "dkv 192": [(2, 64, 2)],
+    "dkv 256": [(1, 64, 2)],
+}
+
+
+def program(row: str, span: int, tuning: Tuning) -> tuple[Any, jax.ShapeDtypeStruct]:
+    """A function of (q, k, v) that runs the row's kernel, and the shape of each."""
+    kernel, dim = row.split()[0], int(row.split()[1])
+    (batch, length, width), right = _SHAPES[span]
+    lengths, heads = jnp.full(batch, length), width // dim
+    mask, options = Mask(lengths, lengths, None), dict[str, Any](window=(None, right), scale=dim**-0.5, interpret=False)
+
+    def forward(*qkv: jax.Array) -> Any:
+        return flash.forward(
+            Operands(qkv), mask, None, with_lse=False, out_dtype=jnp.bfloat16, tuning=tuning, **options
+        )
+
+    def gradient(*qkv: jax.Array) -> Any:
+        """XLA drops the kernel whose result is not used."""
+        result = Result(qkv[0], jnp.full((batch, heads, length), 8.0))
+        tunings: dict[str, Any] = {f"{kernel}_tuning": tuning}
+        dq, *dkv = backward.backward(Operands(qkv), mask, result, Result(qkv[2], None), **tunings, **options).arrays
+        return dq if kernel == "dq" else dkv
+
+    shape = jax.ShapeDtypeStruct((batch, length, heads, dim), jnp.float8_e4m3fn if kernel == "fp8" else jnp.bfloat16)
+    return jax.jit(gradient if kernel in ("dq", "dkv") else forward), shape
+
+
+@functools.cache
+def _operands(shape: jax.ShapeDtypeStruct) -> list[jax.Array]:
+    return [arrays.normal(shape.shape, shape.dtype) for _ in "qkv"]
+
+
+def build(row: str, span: int, tuning: Tuning) -> timing.Timed:
+    function, shape = program(row, span, tuning)
+
+    def run() -> None:
+        for _ in range(_CALLS):
+            result = function(*_operands(shape))
+        jax.block_until_ready(result)
+
+    return timing.Timed(run, _CALLS)
+
+
+def main(
+    only: Annotated[str, typer.Option(help="A pattern for the rows to measure, such as 'forward 64'.")] = "",
+    out: Annotated[Path, typer.Option(help="Where to write the table.")] = TABLE,
+) -> None:
+    """Times every candidate, prints the times, and keeps the fastest."""
+    cases = {
+        (f"{row}, span {span}", str(tuple(tuning))): (row, span, tuning)
+        for row, candidates in CANDIDATES.items()
+        if re.search(only, row)
+        for span in SPANS
+        for sizes in candidates
+        for tuning in {Tuning(*sizes), Tuning(*sizes, take_turns=sizes[0] > 1)}
+    }
+    builds = [timing.Case(*label, "tune_attention.build", arguments) for label, arguments in cases.items()]
+    results = list(timing.measure(builds, os.cpu_count() or 1, patience=900))
+    table = json.loads(TABLE.read_text(encoding="utf-8"))
+    for result in sorted(results, key=lambda result: (result["workload"], -result.get("microseconds", 0))):
+        print(*result.values(), sep=": ")
+        if "error" not in result:  # the fastest comes last
+            row, span, tuning = cases[result["workload"], result["who"]]
+            table[row][SPANS.index(span)] = tuning
+    rows = ",\n".join(f'  "{row}": {json.dumps(tunings)}' for row, tunings in table.items())
+    out.write_text(f"{{\n{rows}\n}}\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    typer.run(main)
