@@ -10,14 +10,15 @@ WITH_TRITON = ("test_attention", "test_decode_attention", "test_norm")
 
 def pytest_generate_tests(metafunc):
     """Runs each test once for each back end that this machine has and its op has a kernel for."""
-    test = metafunc.definition
-    with_triton = test.path.name.startswith(WITH_TRITON) and not test.get_closest_marker("pallas_only")
+    with_triton = metafunc.definition.path.name.startswith(WITH_TRITON)
     metafunc.parametrize("kernels", [name for name in rule.BACKENDS if with_triton or name != "triton"], indirect=True)
 
 
 @pytest.fixture(autouse=True)
 def kernels(request, monkeypatch):
     """The back end that `assert_parity` runs in this test."""
+    if request.param == "triton" and request.node.get_closest_marker("pallas_only"):
+        pytest.skip("the Triton kernel does not take this case")
     monkeypatch.setattr(rule, "under_test", request.param)
     return request.param
 
