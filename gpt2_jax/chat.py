@@ -32,9 +32,10 @@ class Chat:
     def reply(self, message: str) -> Stream:
         """Streams the answer. If it is left unfinished, the conversation keeps the text that was taken from it."""
         config, new = self._lm.config, self._request.max_new_tokens
-        question = encode_prompts(config, self._lm.tokenizer, [_TURN.format(message)], new)[0].tolist()
+        prompt = encode_prompts(config, self._lm.tokenizer, [_TURN.format(message)], new)[0].tolist()
+        question = prompt[len(self._lm.tokenizer.prompt_start) :]
         cache, held = self._end_last_reply()
-        while sum(map(len, self._turns)) + len(question) + new > config.n_positions:
+        while sum(map(len, self._turns)) + len(prompt) + new > config.n_positions:
             del self._turns[0]
         ids = self._transcript(question)
 
@@ -48,7 +49,7 @@ class Chat:
         return stream
 
     def _transcript(self, question: list[int]) -> list[int]:
-        return [id for turn in self._turns for id in turn] + question
+        return self._lm.tokenizer.prompt_start + [id for turn in self._turns for id in turn] + question
 
     def _end_last_reply(self) -> tuple[KVCache | None, list[int]]:
         """Files the latest turn as far as it was read. Returns the cache, and the ids that it is known to hold."""

@@ -26,6 +26,7 @@ class GPT2Config:
     tie_word_embeddings: bool = True
     bos_token_id: int | None = 50256
     eos_token_id: int | None = 50256
+    other_eos_token_ids: tuple[int, ...] = ()  # the rest, where config.json gives a list
 
     def __post_init__(self) -> None:
         for name in ("vocab_size", "n_positions", "n_embd", "n_layer", "n_head", "n_inner"):
@@ -47,6 +48,10 @@ class GPT2Config:
     @property
     def mlp_width(self) -> int:
         return self.n_inner or 4 * self.n_embd
+
+    @property
+    def eos_token_ids(self) -> tuple[int, ...]:
+        return () if self.eos_token_id is None else (self.eos_token_id, *self.other_eos_token_ids)
 
     @property
     def has_tanh_gelu(self) -> bool:

@@ -32,10 +32,26 @@ def load(
     backend: str = "auto",
     window: int | None = None,
     revision: str | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
+    split_special_tokens: bool | None = None,
 ) -> "LanguageModel":
-    """Opens a checkpoint by its hub name or its folder. `dtype`, `backend` and `window` are `GPT2`'s."""
+    """Opens a checkpoint by its hub name or its folder. `dtype`, `backend` and `window` are `GPT2`'s.
+
+    Args:
+      tokenizer: another hub name or folder to take the tokenizer from.
+      split_special_tokens: whether <|endoftext|> and its like are plain text. None is as the tokenizer was saved.
+    """
     check_hardware(backend)
-    return LanguageModel(*load_checkpoint(source, dtype=dtype, backend=backend, window=window, revision=revision))
+    model, vocabulary = load_checkpoint(
+        source,
+        dtype=dtype,
+        backend=backend,
+        window=window,
+        revision=revision,
+        tokenizer=tokenizer,
+        split_special_tokens=split_special_tokens,
+    )
+    return LanguageModel(model, vocabulary)
 
 
 class LanguageModel:

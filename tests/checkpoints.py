@@ -7,6 +7,8 @@ from tests.conftest import GOLDEN
 
 SINGLE = GOLDEN / "checkpoints" / "layer-scaled"
 SHARDED = GOLDEN / "checkpoints" / "added-token-sharded"
+# Saved by transformers 4.44's FlaxGPT2LMHeadModel and slow tokenizer: bfloat16, shards, its own head, added tokens.
+FLAX = GOLDEN / "checkpoints" / "flax"
 
 
 def copy_of(checkpoint, folder):

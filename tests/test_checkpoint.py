@@ -8,8 +8,10 @@ import pytest
 from flax import serialization, traverse_util
 from safetensors.numpy import load_file, save_file
 
+import gpt2_jax
 from gpt2_jax.checkpoint import load_checkpoint
-from tests.checkpoints import SHARDED, SINGLE, copy_of, read_json, update_json
+from gpt2_jax.checkpoint.config import read_config
+from tests.checkpoints import FLAX, SHARDED, SINGLE, copy_of, read_json, update_json
 
 WEIGHTS = load_file(SINGLE / "model.safetensors")
 WTE = WEIGHTS["transformer.wte.weight"]
@@ -50,7 +52,7 @@ def test_golden_logits(real_lm, golden):
         np.testing.assert_allclose(logprobs, case["token_logprobs"], rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("source", [SINGLE, SHARDED], ids=lambda path: path.name)
+@pytest.mark.parametrize("source", [SINGLE, SHARDED, FLAX], ids=lambda path: path.name)
 def test_tiny_checkpoints_match_transformers(source):
     expected = read_json(source / "expected.json")
     model, tokenizer = load_checkpoint(source, dtype="float32")
@@ -98,22 +100,19 @@ def test_separate_head(folder, config_says_tied):
     np.testing.assert_array_equal(model.wte[:290], WTE)
 
 
-def test_flax_msgpack(folder):
-    def as_flax(name, array):
-        module, leaf = name.rsplit(".", 1)
-        if leaf == "bias":
-            return name, array
-        if array.ndim == 1:
-            return f"{module}.scale", array
-        return (f"{module}.kernel", array.T) if ".h." in name else (f"{module}.embedding", array)
+def test_a_truncated_flax_file(tmp_path):
+    path = next(copy_of(FLAX, tmp_path).glob("*.msgpack"))
+    path.write_bytes(path.read_bytes()[:-9])
+    assert_refused(path.parent, ValueError, f"{path.name}: it is cut short")
 
-    tree = traverse_util.unflatten_dict(dict(as_flax(*item) for item in WEIGHTS.items()), sep=".")
-    data = serialization.msgpack_serialize(tree)
-    (folder / "model.safetensors").unlink()
-    (folder / "flax_model.msgpack").write_bytes(data)
-    assert_same_model(load(folder), load(SINGLE))
-    (folder / "flax_model.msgpack").write_bytes(data[:-9])
-    assert_refused(folder, ValueError, "flax_model.msgpack: it is cut short")
+
+def test_a_flax_file_that_is_not_sharded(tmp_path):
+    folder, tree = copy_of(FLAX, tmp_path), {}
+    for shard in folder.glob("*.msgpack"):
+        tree |= traverse_util.flatten_dict(serialization.msgpack_restore(shard.read_bytes()))
+        shard.unlink()
+    (folder / "flax_model.msgpack").write_bytes(serialization.msgpack_serialize(traverse_util.unflatten_dict(tree)))
+    assert_same_model(load(folder), load(FLAX))
 
 
 @pytest.mark.parametrize(
@@ -122,11 +121,20 @@ def test_flax_msgpack(folder):
         ({"layer_norm_epsilon": 0.1, "scale_attn_weights": False, "bos_token_id": 7, "eos_token_id": None},) * 2,
         ({"num_attention_heads": 4, "eos_token_id": [5]}, {"n_head": 4, "eos_token_id": 5}),
         ({"bos_token_id": 50256, "eos_token_id": 50256}, {"bos_token_id": 0, "eos_token_id": 0}),
+        ({"eos_token_id": [5, 6]}, {"eos_token_id": 5, "other_eos_token_ids": (6,)}),
     ],
 )
 def test_config_fields(folder, saved, loaded):
+    (folder / "generation_config.json").unlink()
     update_json(folder / "config.json", **saved)
     assert load(folder).config == dataclasses.replace(load(SINGLE).config, **loaded)
+
+
+@pytest.mark.parametrize(("saved", "loaded"), [(7, (7,)), ([7, 0], (7, 0)), (50256, (3,)), (None, (3,))])
+def test_the_generation_configs_eos_wins_if_the_vocabulary_has_it(folder, saved, loaded):
+    update_json(folder / "config.json", eos_token_id=3)
+    update_json(folder / "generation_config.json", eos_token_id=saved)
+    assert read_config(folder).eos_token_ids == loaded
 
 
 @pytest.mark.parametrize(
@@ -135,7 +143,8 @@ def test_config_fields(folder, saved, loaded):
         ({"model_type": "llama"}, "config.json: its model_type is 'llama'"),
         ({"activation_function": "mish"}, "activation_function='mish' is not supported"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"eos_token_id": [1, 2]}, "eos_token_id must be one id"),
+        ({"eos_token_id": "1"}, "eos_token_id must be an id"),
+        ({"is_causal": False}, "is_causal is false"),
         ({"scale_attn_weights": "false"}, "scale_attn_weights must be true or false"),
         ({"layer_norm_epsilon": "1e-5"}, "layer_norm_epsilon must be a number"),
         ({"n_layer": 3}, "no tensor h.2."),
@@ -164,9 +173,28 @@ def test_truncated_or_missing_file(tmp_path, file):
     assert_refused(path.parent, FileNotFoundError, f"has no {file.removesuffix('.index.json')}")
 
 
-def test_pickled_weights_are_not_read(folder):
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "pytorch_model-00001-of-00002.bin", "ckpt.pt"])
+def test_pickled_weights_are_not_read(folder, name):
+    (folder / "model.safetensors").rename(folder / name)
     assert_refused(folder, ValueError, "only pickled weights.*save_pretrained")
+    assert_refused(folder / name, ValueError, "only pickled weights")
+    for path in folder.glob("*.json"):
+        path.unlink()
+    assert_refused(folder, ValueError, "only pickled weights")
+
+
+def test_another_architecture_is_named_before_its_other_tokenizer(folder):
+    update_json(folder / "config.json", model_type="bert")
+    (folder / "tokenizer.json").rename(folder / "vocab.txt")
+    assert_refused(folder, ValueError, "'bert'")
+
+
+def test_a_trainers_checkpoint_takes_its_tokenizer_from_elsewhere(folder):
+    (folder / "tokenizer.json").unlink()
+    (folder / "optimizer.pt").touch()
+    assert_refused(folder, FileNotFoundError, "has no tokenizer.json.*the tokenizer option")
+    tokenizer = gpt2_jax.load(folder, tokenizer=SHARDED, split_special_tokens=True).tokenizer
+    assert tokenizer.encode("<pad>", special=True) == [290] != tokenizer.encode("<pad>")
 
 
 def test_sources_that_are_not_checkpoints(tmp_path):

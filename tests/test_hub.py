@@ -7,6 +7,7 @@ import threading
 import pytest
 from huggingface_hub import constants
 
+from gpt2_jax.checkpoint.files import missing_tokenizer
 from gpt2_jax.checkpoint.hub import find_folder
 from tests.checkpoints import SHARDED, copy_of, update_json
 
@@ -60,10 +61,15 @@ def test_downloads_only_what_it_reads_and_only_once(hub):
     for spare in ("pytorch_model.bin", "flax_model.msgpack", "vocab.json"):
         (hub.folder / spare).write_text("spare")
     folder = find_folder(NAME, None)
-    assert sorted(hub.downloads) == ["config.json", *sorted(p.name for p in SHARDED.glob("model*")), "tokenizer.json"]
+    assert sorted(hub.downloads) == sorted({path.name for path in SHARDED.iterdir()} - {"expected.json"})
     assert all((folder / file).read_bytes() == (SHARDED / file).read_bytes() for file in hub.downloads)
     hub.requests = 0
     assert (find_folder(NAME, None), hub.requests) == (folder, 0)
+
+
+def test_a_tokenizer_comes_without_its_weights(hub):
+    find_folder(NAME, None, [missing_tokenizer])
+    assert sorted(hub.downloads) == ["config.json", "tokenizer.json", "tokenizer_config.json"]
 
 
 def test_a_download_that_was_cut_short_goes_on(hub):

@@ -8,7 +8,7 @@ import safetensors.numpy
 import gpt2_jax
 from gpt2_jax.checkpoint.tensors import read_tensors
 from gpt2_jax.saving import vocabulary
-from tests.checkpoints import SHARDED, SINGLE, copy_of, read_json
+from tests.checkpoints import FLAX, SHARDED, SINGLE, copy_of, read_json, update_json
 from tests.models import tiny_model
 
 TEXT = " the naïve 🙂<pad> thee<|endoftext|>\n"
@@ -53,6 +53,15 @@ def test_an_untied_model_in_mixed_dtypes_comes_back_the_same(lm, tmp_path):
     model = tiny_model(dtype="bfloat16", vocab_size=lm.config.vocab_size, tie_word_embeddings=False, n_inner=64)
     (untied := gpt2_jax.LanguageModel(model, lm.tokenizer)).save(tmp_path)
     assert_same(tmp_path, untied)
+
+
+def test_a_bos_several_eos_ids_and_plain_special_tokens_come_back(tmp_path):
+    folder = copy_of(FLAX, tmp_path)
+    update_json(folder / "tokenizer_config.json", add_bos_token=True)
+    update_json(folder / "generation_config.json", eos_token_id=[0, 5])
+    (lm := gpt2_jax.load(folder, split_special_tokens=True)).save(tmp_path / "new")
+    assert_same(tmp_path / "new", lm)
+    assert gpt2_jax.load(tmp_path / "new").tokenizer.encode_prompt("a") == [0, 65]
 
 
 def test_a_merge_that_never_applies_keeps_its_place():

@@ -1,10 +1,15 @@
+import itertools
+import random
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpt2_jax.checkpoint import merges
+from gpt2_jax.checkpoint.hub import find_folder
 from gpt2_jax.checkpoint.vocabulary import read_tokenizer
 from gpt2_jax.tokenizer import MAX_WHITESPACE_RUN, AddedToken, Tokenizer
-from tests.checkpoints import SHARDED, SINGLE, copy_of, read_json, update_json
+from tests.checkpoints import FLAX, SHARDED, SINGLE, copy_of, read_json, update_json
 
 BYTES = {bytes([byte]): byte for byte in range(256)}
 TINY = read_tokenizer(SHARDED)
@@ -26,6 +31,43 @@ def test_merges_apply_in_their_own_order_not_that_of_the_ids():
     vocab = BYTES | {b"ab": 256, b"bc": 257}
     assert Tokenizer(vocab, [b"ab", b"bc"]).encode("abc") == [256, ord("c")]
     assert Tokenizer(vocab, [b"bc", b"ab"]).encode("abc") == [ord("a"), 257]
+
+
+def merged_by_pairs(text, pairs):
+    """BPE as transformers defines it."""
+    parts = [bytes([byte]) for byte in text]
+    while found := [(pairs.index(pair), at) for at, pair in enumerate(itertools.pairwise(parts)) if pair in pairs]:
+        at = min(found)[1]
+        parts[at : at + 2] = [parts[at] + parts[at + 1]]
+    return parts
+
+
+def test_merges_in_any_order_join_only_the_pairs_that_are_listed():
+    rng = random.Random(0)
+    for _ in range(100):
+        tokens, pairs = [b"a", b"b", b"c"], []
+        for _ in range(12):
+            pairs.append(pair := (rng.choice(tokens), rng.choice(tokens[:6])))
+            tokens.append(b"".join(pair))
+        pairs = rng.sample(sorted(set(pairs)), len(set(pairs)))
+        tokenizer = Tokenizer({token: id for id, token in enumerate(tokens)}, merges.reachable_tokens(pairs))
+        for text in (b"".join(rng.sample(tokens, count)) for count in (1, 2, 3) * 5):
+            assert list(map(tokenizer.token_bytes, tokenizer.encode(text.decode()))) == merged_by_pairs(text, pairs)
+
+
+def test_gpt2s_own_merges_all_apply(real_lm, gpt2_source, monkeypatch):
+    monkeypatch.setattr(merges, "_GPT2_SHA256", "")
+    assert read_tokenizer(find_folder(gpt2_source, None)).merges == real_lm.tokenizer.merges
+
+
+def test_normalized_tokens_take_only_what_the_others_leave():
+    tokenizer = Tokenizer(BYTES, added=[AddedToken(256, "<s>"), AddedToken(257, " <", normalized=True)])
+    assert tokenizer.encode(" <s> <") == [ord(" "), 256, 257]
+
+
+def test_ids_that_spell_nothing():
+    tokenizer = Tokenizer({b"a": 0, b"b": 2}, added=[AddedToken(4, "<s>")])
+    assert (tokenizer.unused_ids(7), tokenizer.unused_ids(3)) == ([1, 3, 5, 6], [1])
 
 
 def test_only_special_tokens_can_be_switched_off():
@@ -94,6 +136,28 @@ def test_vocab_and_merges_files(tmp_path, file, fields):
     (tmp_path / "merges.txt").write_bytes(b"")
     with pytest.raises(ValueError, match=r"merges\.txt: it is empty"):
         read_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("source", "file", "fields", "text", "ids"),
+    [
+        (SINGLE, "tokenizer_config.json", {"add_prefix_space": True}, "a", [221, 65]),
+        (SINGLE, "tokenizer_config.json", {"add_prefix_space": True, "tokenizer_class": "Other"}, "a", [65]),
+        (SINGLE, "tokenizer_config.json", {"added_tokens_decoder": {"290": {"content": "<s>"}}}, "<s>", [290]),
+        (SINGLE, "added_tokens.json", {"<s>": 290}, "<s>", [290]),
+        (SHARDED, "tokenizer_config.json", {"split_special_tokens": True}, "<pad>", [28, 80, 65, 68, 30]),
+        (FLAX, "tokenizer_config.json", {"add_bos_token": True}, "a", [0, 65]),
+        (FLAX, "tokenizer_config.json", {"add_bos_token": True}, "<|endoftext|>a", [0, 65]),
+        (SINGLE, "special_tokens_map.json", {"cls_token": {"content": "a", "lstrip": True}}, " a", [65]),
+        (SINGLE, "tokenizer_config.json", {"extra_special_tokens": ["h"]}, "the", [84, 72, 69]),
+        (FLAX, "special_tokens_map.json", {"cls_token": "h"}, "the", [258]),
+    ],
+)
+def test_the_files_beside_the_vocabulary(tmp_path, source, file, fields, text, ids):
+    folder = copy_of(source, tmp_path)
+    update_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    update_json(folder / file, **fields)
+    assert read_tokenizer(folder).encode_prompt(text) == ids
 
 
 def test_merges_as_strings(tmp_path):

@@ -6,6 +6,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from gpt2_jax.checkpoint.config import fit_to_files, read_config
+from gpt2_jax.checkpoint.files import missing_model, missing_tokenizer
 from gpt2_jax.checkpoint.hub import find_folder
 from gpt2_jax.checkpoint.parameters import fill_parameters
 from gpt2_jax.checkpoint.tensors import read_tensors
@@ -24,8 +25,10 @@ def load_checkpoint(
     backend: str = "auto",
     window: int | None = None,
     revision: str | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
+    split_special_tokens: bool | None = None,
 ) -> tuple[GPT2, Tokenizer]:
-    """Loads a folder, or a hub model at `revision`, which is downloaded once. The other options are `GPT2`'s.
+    """Loads a folder, or a hub model at `revision`, which is downloaded once. The options are `load`'s.
 
     Raises:
       FileNotFoundError: there is no such model, or it lacks a file.
@@ -33,8 +36,14 @@ def load_checkpoint(
       ValueError: a file is damaged, or describes something that is not a GPT-2.
     """
     dtype = matmul_dtype(dtype, backend)
-    folder = find_folder(source, revision)
-    config, tokenizer, tensors = read_config(folder), read_tokenizer(folder), read_tensors(folder)
-    config = fit_to_files(config, tokenizer, tensors)
+    if tokenizer is None:
+        folder = tokenizer_folder = find_folder(source, revision)
+    else:
+        tokenizer_folder = find_folder(tokenizer, None, [missing_tokenizer])
+        folder = find_folder(source, revision, [missing_model])
+    config = read_config(folder)
+    vocabulary = read_tokenizer(tokenizer_folder, split_special_tokens=split_special_tokens)
+    tensors = read_tensors(folder)
+    config = fit_to_files(config, vocabulary, tensors)
     shapes = nnx.eval_shape(lambda: GPT2(config, rngs=nnx.Rngs(0), dtype=dtype, backend=backend, window=window))
-    return fill_parameters(shapes, tensors), tokenizer
+    return fill_parameters(shapes, tensors), vocabulary

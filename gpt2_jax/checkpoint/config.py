@@ -1,4 +1,4 @@
-"""config.json as a `GPT2Config`."""
+"""config.json, with the ids in generation_config.json, as a `GPT2Config`."""
 
 import dataclasses
 import math
@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from gpt2_jax.checkpoint.files import read_json, reading
+from gpt2_jax.checkpoint.added_tokens import END_OF_TEXT
+from gpt2_jax.checkpoint.files import read_json, read_optional_json, reading
 from gpt2_jax.checkpoint.tensors import Tensor
-from gpt2_jax.checkpoint.vocabulary import END_OF_TEXT
 from gpt2_jax.config import GPT2Config
 from gpt2_jax.tokenizer import Tokenizer
 
@@ -33,21 +33,42 @@ def read_config(folder: Path) -> GPT2Config:
             raise ValueError(f"its model_type is {kind!r}, and only 'gpt2' is supported")
         if saved.get("quantization_config"):
             raise ValueError("quantization_config is not supported: load the weights that it was made from")
+        if saved.get("is_causal") is False:
+            raise ValueError("is_causal is false, and only a model that reads from left to right is supported")
         saved |= {name: saved[alias] for alias, name in _ALIASES.items() if alias in saved}
-        names = [field.name for field in dataclasses.fields(GPT2Config)]
-        return GPT2Config(**{name: _checked(name, saved[name]) for name in names if name in saved})
+        names = [field.name for field in dataclasses.fields(GPT2Config) if "_token_id" not in field.name]
+        fields = {name: _checked(name, saved[name]) for name in names if name in saved}
+        config = _with_token_ids(
+            GPT2Config(**fields), {name: _ids(saved, name) for name in _TOKEN_IDS if name in saved}
+        )
+    # transformers generates with this file's ids. Those outside the vocabulary are left over from another one.
+    with reading(path := folder / "generation_config.json"):
+        saved = read_optional_json(path)
+        ids = {name: [id for id in _ids(saved, name) if 0 <= id < config.vocab_size] for name in _TOKEN_IDS}
+        return _with_token_ids(config, {name: ids[name] for name in _TOKEN_IDS if ids[name]})
+
+
+def _ids(saved: Mapping[str, Any], name: str) -> list[int]:
+    value = saved.get(name)
+    ids = [] if value is None else value if isinstance(value, list) else [value]
+    if any(type(id) is not int for id in ids):
+        raise ValueError(f"{name} must be an id, a list of ids or null, got {value!r}")
+    return ids
+
+
+def _with_token_ids(config: GPT2Config, ids: Mapping[str, list[int]]) -> GPT2Config:
+    changes: dict[str, Any] = {name: next(iter(ids[name]), None) for name in ids}
+    if "eos_token_id" in ids:
+        changes["other_eos_token_ids"] = tuple(ids["eos_token_id"][1:])
+    return dataclasses.replace(config, **changes)
 
 
 def _checked(name: str, value: Any) -> Any:
     """Checks the fields that `GPT2Config` takes on trust."""
     default = getattr(GPT2Config, name)
-    if name in _TOKEN_IDS:
-        value = value[0] if isinstance(value, list) and len(value) == 1 else value
-        if value is not None and type(value) is not int:
-            raise ValueError(f"{name} must be one id or null, got {value!r}")
-    elif type(default) is bool and type(value) is not bool:
+    if type(default) is bool and type(value) is not bool:
         raise ValueError(f"{name} must be true or false, got {value!r}")
-    elif type(default) is float and not (type(value) in (int, float) and 0 <= value < math.inf):
+    if type(default) is float and not (type(value) in (int, float) and 0 <= value < math.inf):
         raise ValueError(f"{name} must be a number from 0 up, got {value!r}")
     return value
 

@@ -10,25 +10,31 @@ from typing import Any
 type Find = Callable[[str], Path | None]
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "flax_model.msgpack", "flax_model.msgpack.index.json")
-PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+TOKENIZER_FILES = "tokenizer.json, or vocab.json with merges.txt"
 
 
 def in_folder(folder: Path) -> Find:
     return lambda name: folder / name if (folder / name).is_file() else None
 
 
-def missing_file(find: Find) -> str | None:
+def missing_tokenizer(find: Find) -> str | None:
     """Asks for each file that loading reads, and for no other. Returns the first that is missing, if one is.
 
-    The weights come last, so a download that has them has the optional files too.
+    The optional files come first, so a download that has the rest is complete.
     """
+    find("tokenizer_config.json")
+    if find("tokenizer.json"):
+        return None
+    for optional in ("added_tokens.json", "special_tokens_map.json"):
+        find(optional)
+    return None if find("vocab.json") and find("merges.txt") else TOKENIZER_FILES
+
+
+def missing_model(find: Find) -> str | None:
+    """The same, for the config and the weights."""
     if not find("config.json"):
         return "config.json"
-    if not find("tokenizer.json"):
-        if not (find("vocab.json") and find("merges.txt")):
-            return "tokenizer.json, or vocab.json with merges.txt"
-        for optional in ("tokenizer_config.json", "added_tokens.json"):
-            find(optional)
+    find("generation_config.json")
     return next((name for name in weight_files(find) if not find(name)), None)
 
 
@@ -47,6 +53,10 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ValueError(f"it must hold a JSON object, not a {type(content).__name__}")
     return content
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}
 
 
 @contextlib.contextmanager

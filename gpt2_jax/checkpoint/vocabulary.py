@@ -1,14 +1,13 @@
 """A `Tokenizer` from tokenizer.json, or from the older vocab.json and merges.txt."""
 
-import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from gpt2_jax.checkpoint.files import read_json, reading
+from gpt2_jax.checkpoint.added_tokens import END_OF_TEXT, added_token, checked_id, read_added_tokens
+from gpt2_jax.checkpoint.files import read_json, read_optional_json, reading
+from gpt2_jax.checkpoint.merges import Pair, reachable_tokens
 from gpt2_jax.tokenizer import AddedToken, Tokenizer
-
-END_OF_TEXT = "<|endoftext|>"
 
 # These files spell a token with one visible character for each byte. A byte that is visible in Latin-1 stands for
 # itself, and the others take U+0100 onwards, in order: that is why a space is "Ġ".
@@ -24,46 +23,71 @@ _REQUIRED: dict[str, dict[str, Any]] = {
 }
 
 
-def read_tokenizer(folder: Path) -> Tokenizer:
-    path = folder / "tokenizer.json"
-    return _from_tokenizer_json(path) if path.is_file() else _from_vocab_and_merges(folder)
+class _Saved(NamedTuple):
+    """What either form of a tokenizer holds. The last three are only in tokenizer.json."""
+
+    ids: dict[str, int]
+    vocab: dict[bytes, int]
+    merges: list[bytes]
+    added: Sequence[AddedToken] = ()
+    add_prefix_space: bool = False
+    bos_token: str | None = None
 
 
-def _from_tokenizer_json(path: Path) -> Tokenizer:
+def read_tokenizer(folder: Path, *, split_special_tokens: bool | None = None) -> Tokenizer:
+    whole = (path := folder / "tokenizer.json").is_file()
+    saved = _from_tokenizer_json(path) if whole else _from_vocab_and_merges(folder)
+    added = read_added_tokens(folder, saved.ids, saved.added)
+    with reading(path := folder / "tokenizer_config.json"):
+        settings = read_optional_json(path)
+        add_prefix_space, bos_token = saved.add_prefix_space, saved.bos_token
+        # transformers' GPT2Tokenizer builds its own splitter, whatever tokenizer.json says.
+        if not whole or (settings.get("tokenizer_class") or "GPT2").startswith("GPT2"):
+            add_prefix_space = settings.get("add_prefix_space", add_prefix_space)
+        if not whole and settings.get("add_bos_token"):
+            token = settings.get("bos_token") or END_OF_TEXT
+            bos_token = token if isinstance(token, str) else token["content"]
+        if split_special_tokens is None:
+            split_special_tokens = settings.get("split_special_tokens", False)
+    return Tokenizer(
+        *(saved.vocab, saved.merges, added),
+        add_prefix_space=add_prefix_space,
+        split_special_tokens=split_special_tokens,
+        prompt_start=[token.id for token in added if token.content == bos_token],
+    )
+
+
+def _from_tokenizer_json(path: Path) -> _Saved:
     with reading(path):
         saved = read_json(path)
         for section, fields in _REQUIRED.items():
             for field, required in fields.items():
                 if (value := (saved.get(section) or {}).get(field, required) or None) != required:
                     raise ValueError(f"its {section} has {field} {value!r}, and only GPT-2's {required!r} is supported")
-        vocab = _vocab(saved["model"]["vocab"])
-        merges = _merges(saved["model"]["merges"], vocab)
-        added = [_added_token(fields) for fields in saved.get("added_tokens", ())]
-        return Tokenizer(vocab, merges, added, add_prefix_space=saved["pre_tokenizer"]["add_prefix_space"])
+        model = saved["model"]
+        vocab = _vocab(model["vocab"])
+        pairs = _pairs(model["merges"], vocab)
+        # With ignore_merges, a word that is a token is taken whole, as tiktoken takes it.
+        merges = [b"".join(pair) for pair in pairs] if model.get("ignore_merges") else reachable_tokens(pairs)
+        added = [added_token(fields) for fields in saved.get("added_tokens", ())]
+        bos_token = _leading_token(saved.get("post_processor") or {})
+        return _Saved(model["vocab"], vocab, merges, added, saved["pre_tokenizer"]["add_prefix_space"], bos_token)
 
 
-def _from_vocab_and_merges(folder: Path) -> Tokenizer:
+def _leading_token(processor: Mapping[str, Any]) -> str | None:
+    """The special token that a post-processor's template puts before the text."""
+    templates = [step["single"] for step in processor.get("processors", [processor]) if step.get("single")]
+    return templates[0][0].get("SpecialToken", {}).get("id") if templates else None
+
+
+def _from_vocab_and_merges(folder: Path) -> _Saved:
     with reading(path := folder / "vocab.json"):
-        ids = read_json(path)
-        vocab = _vocab(ids)
+        vocab = _vocab(ids := read_json(path))
     with reading(path := folder / "merges.txt"):
         if not (lines := path.read_text(encoding="utf-8-sig").splitlines()):
             raise ValueError("it is empty: copy or download it again")
-        merges = _merges((line for line in lines if line.strip() and not line.startswith("#version")), vocab)
-    # Each version of transformers listed the added tokens in another place. The later ones say more, and win.
-    with reading(path := folder / "added_tokens.json"):
-        extra = read_json(path) if path.is_file() else {}
-        added = {content: _added_token({"id": id, "content": content}) for content, id in extra.items()}
-    with reading(path := folder / "tokenizer_config.json"):
-        settings = read_json(path) if path.is_file() else {}
-        ids |= extra
-        for role in ("bos_token", "eos_token", "unk_token", "pad_token"):
-            token = settings.get(role) or END_OF_TEXT
-            if (content := token if isinstance(token, str) else token["content"]) in ids:
-                added[content] = AddedToken(ids[content], content, special=True)
-        for id, fields in settings.get("added_tokens_decoder", {}).items():
-            added[fields["content"]] = _added_token(fields | {"id": int(id)})
-    return Tokenizer(vocab, merges, list(added.values()), add_prefix_space=settings.get("add_prefix_space", False))
+        merges = (line for line in lines if line.strip() and not line.startswith("#version"))
+        return _Saved(ids, vocab, reachable_tokens(_pairs(merges, vocab)))
 
 
 def _token_bytes(spelling: str) -> bytes:
@@ -74,30 +98,15 @@ def _token_bytes(spelling: str) -> bytes:
 def _vocab(ids: Mapping[str, int]) -> dict[bytes, int]:
     if not ids:
         raise ValueError("its vocabulary is empty")
-    return {_token_bytes(spelling): _checked_id(spelling, id) for spelling, id in ids.items()}
+    return {_token_bytes(spelling): checked_id(spelling, id) for spelling, id in ids.items()}
 
 
-def _merges(merges: Iterable[str | Sequence[str]], vocab: Mapping[bytes, int]) -> list[bytes]:
-    """Takes each merge as "a b" or as ["a", "b"], and returns the tokens that they make."""
-    tokens = []
+def _pairs(merges: Iterable[str | Sequence[str]], vocab: Mapping[bytes, int]) -> list[Pair]:
+    """Takes each merge as "a b" or as ["a", "b"]."""
+    pairs = []
     for merge in merges:
-        pair = merge.split() if isinstance(merge, str) else merge
-        if len(pair) != 2 or (token := _token_bytes("".join(pair))) not in vocab:
+        parts = merge.split() if isinstance(merge, str) else merge
+        if len(parts) != 2 or (token := _token_bytes("".join(parts))) not in vocab:
             raise ValueError(f"the merge {merge!r:.60} is not two parts that make a token of the vocabulary")
-        tokens.append(token)
-    return tokens
-
-
-def _added_token(fields: Mapping[str, Any]) -> AddedToken:
-    names = {field.name for field in dataclasses.fields(AddedToken)}
-    token = AddedToken(**{name: value for name, value in fields.items() if name in names})
-    if not token.content:
-        raise ValueError(f"the added token {token.id} is empty")
-    _checked_id(token.content, token.id)
-    return token
-
-
-def _checked_id(token: str, id: Any) -> int:
-    if type(id) is not int or id < 0:
-        raise ValueError(f"the id of {token!r:.60} must be an integer from 0 up, got {id!r:.60}")
-    return id
+        pairs.append((token[: len(parts[0])], token[len(parts[0]) :]))
+    return pairs

@@ -25,6 +25,9 @@ for command in (generate.generate, score.score, chat.chat, finetune.finetune, in
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command, and exits. A user's mistake ends in one line, and a bug in a traceback."""
     _keep_compiled_programs()
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # The shell closed it.
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The model can write what the terminal cannot.
     try:

@@ -15,10 +15,11 @@ if TYPE_CHECKING:
     from gpt2_jax.cli.workload import Workload
 
 _MODEL = LOADING["model"]._replace(help="A hub name or a folder, in place of random weights.")
+_LOADING = {"model": _MODEL} | {name: LOADING[name] for name in ("revision", "dtype", "backend", "window")}
 _OPS_SHOWN = 15
 
 
-@with_flags(loading=LOADING | {"model": _MODEL})
+@with_flags(loading=_LOADING)
 def bench(
     *,
     size: Annotated[

@@ -38,7 +38,7 @@ def generate(
         raise ValueError("--field is for a file of prompts: pass --prompts too")
     if prompts is not None and prompt is not None:
         raise ValueError("got both a prompt and --prompts: pass one of them")
-    texts = reading.read_prompts(prompts, field) if prompts else [reading.checked_prompt(reading.read_text(prompt))]
+    texts = reading.read_prompts(prompts, field) if prompts else [reading.read_prompt(prompt)]
 
     from gpt2_jax.cli import models
 

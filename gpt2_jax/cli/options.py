@@ -42,6 +42,8 @@ LOADING = {
     "dtype": Flag(str, "float16, bfloat16 or float32. By default float16 on a GPU, float32 on a CPU.", "Model"),
     "backend": Flag(str, "auto, pallas, triton, reference or interpret. By default auto.", "Model"),
     "window": Flag(int, "Attend to only this many earlier tokens.", "Model"),
+    "tokenizer": Flag(str, "Take the tokenizer from this other hub name or folder.", "Model", "NAME"),
+    "split_special_tokens": Flag(bool, "Read <|endoftext|> and its like as plain text.", "Model"),
 }
 DECODING = {
     "max_new_tokens": Flag(int, "Stop after this many tokens.", "Stopping"),

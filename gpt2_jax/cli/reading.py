@@ -4,13 +4,14 @@ import json
 import sys
 from pathlib import Path
 
+from gpt2_jax.tokenizer import MAX_PROMPT_CHARACTERS, checked_prompt
+
 STDIN = Path("-")
-# Far more than any context holds. Without a limit, a huge prompt would be tokenised only to be refused.
-MAX_PROMPT_CHARACTERS = 1_000_000
+_MAX_PROMPT_BYTES = 4 * MAX_PROMPT_CHARACTERS
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
-def read_text(argument: str | None, file: Path | None = None) -> str:
+def read_text(argument: str | None, file: Path | None = None, *, limit: int = -1) -> str:
     """The argument as it is; or else the file, or standard input, less any empty lines at its two ends."""
     if argument is not None and file is not None:
         raise ValueError("got both a text and a file: pass one of them")
@@ -18,7 +19,12 @@ def read_text(argument: str | None, file: Path | None = None) -> str:
         return argument
     if argument is None and file is None and sys.stdin.isatty():
         raise ValueError('got no text: pass it in quotes, such as "Alan Turing was", or pipe it in')
-    return _decode(file or STDIN).strip("\n")
+    return _decode(file or STDIN, limit).strip("\n")
+
+
+def read_prompt(argument: str | None) -> str:
+    """A pipe may never end, so it is read only as far as a prompt could go."""
+    return checked_prompt(read_text(argument, limit=_MAX_PROMPT_BYTES))
 
 
 def read_prompts(path: Path, field: str | None) -> list[str]:
@@ -27,6 +33,7 @@ def read_prompts(path: Path, field: str | None) -> list[str]:
         field = "prompt"
     prompts = []
     for number, line in enumerate(_decode(path).split("\n"), start=1):
+        line = line.removeprefix("\ufeff")  # Files that were joined each bring their BOM.
         try:
             if line.strip():
                 prompts.append(checked_prompt(line if field is None else json_field(line, field)))
@@ -35,16 +42,6 @@ def read_prompts(path: Path, field: str | None) -> list[str]:
     if not prompts:
         raise ValueError(f"{_name(path)} has no prompts: put one on each line")
     return prompts
-
-
-def checked_prompt(prompt: str) -> str:
-    if len(prompt) > MAX_PROMPT_CHARACTERS:
-        raise ValueError(f"a prompt of {len(prompt):,} characters is past the limit of {MAX_PROMPT_CHARACTERS:,}")
-    try:
-        prompt.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"character {error.start} of the prompt, {prompt[error.start]!r}, is not UTF-8") from None
-    return prompt
 
 
 def json_field(line: str, field: str) -> str:
@@ -62,12 +59,14 @@ def json_field(line: str, field: str) -> str:
     return record[field]
 
 
-def _decode(path: Path) -> str:
+def _decode(path: Path, limit: int = -1) -> str:
     """UTF-8, with or without a BOM, and with any kind of line ending turned into "\\n"."""
     try:
-        data = sys.stdin.buffer.read() if path == STDIN else path.read_bytes()
+        data = sys.stdin.buffer.read(limit) if path == STDIN else path.read_bytes()
     except OSError as error:
         raise type(error)(f"cannot read {_name(path)}: {error.strerror}") from None
+    if len(data) == limit:
+        raise ValueError(f"{_name(path)} has {limit:,} bytes or more: cut it to fit the context")
     data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     try:
         # UTF-16 can pass for UTF-8 with a NUL after each letter.

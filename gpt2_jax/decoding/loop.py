@@ -85,7 +85,7 @@ def draw_keys(keys: jax.Array, prompt: jax.Array, sample: jax.Array, width: int)
 def eos_ids(config: GPT2Config, sampling: Sampling) -> jax.Array:
     if sampling.eos_token_id is not None:
         return jnp.asarray(sampling.eos_token_id)
-    return jnp.array([] if config.eos_token_id is None else [config.eos_token_id], jnp.int32)
+    return jnp.array(config.eos_token_ids, jnp.int32)
 
 
 def empty_rows(config: GPT2Config, plan: Plan, history: jax.Array, width: int) -> Rows:

@@ -9,9 +9,9 @@ import numpy as np
 
 from gpt2_jax.config import GPT2Config
 from gpt2_jax.decoding.arrays import check_room, with_options
-from gpt2_jax.decoding.sampling import Sampling, check_id_sequences, check_integer
+from gpt2_jax.decoding.sampling import Packed, Sampling, check_id_sequences, check_integer, pack_newest_first
 from gpt2_jax.inputs import check_ids
-from gpt2_jax.tokenizer import Tokenizer
+from gpt2_jax.tokenizer import Tokenizer, checked_prompt
 
 _TEXT_OPTIONS = ("max_new_tokens", "seed", "bad_words", "stop_strings")
 _DEFAULT_MAX_NEW_TOKENS = 32
@@ -35,11 +35,13 @@ class Request:
         max_new_tokens = check_integer("max_new_tokens", max_new_tokens, 1)
 
         exact = options.get("bad_words_ids")
-        options["bad_words_ids"] = [
-            *check_id_sequences("bad_words_ids", [] if exact is None else exact),
+        banned = [
+            *(ids.tolist() for ids in check_id_sequences("bad_words_ids", [] if exact is None else exact)),
             *(tokenizer.encode(form) for word in check_strings("bad_words", bad_words) for form in _forms(word)),
-            *([row] for row in range(tokenizer.vocab_size, config.vocab_size)),  # padding, which spells nothing
+            *([row] for row in tokenizer.unused_ids(config.vocab_size)),
         ]
+        # Packed here, since a small vocabulary in a large embedding leaves too many rows to check one by one.
+        options["bad_words_ids"] = Packed(pack_newest_first(banned)) if banned else None
         sampling = with_options(Sampling(), options, _TEXT_OPTIONS)
         sampling.check(config, prompts, max_new_tokens)
         stops = tuple(string.encode() for string in check_strings("stop_strings", stop_strings))
@@ -59,7 +61,8 @@ def encode_prompts(config: GPT2Config, tokenizer: Tokenizer, prompts: Sequence[s
             raise ValueError(f"{name} must be a str, got {type(prompt).__name__}: for ids, call gpt2_jax.generate")
         if not prompt and config.bos_token_id is None:
             raise ValueError(f"{name} is empty, and this model has no BOS token to start from: give it some text")
-        ids = np.array(tokenizer.encode(prompt) if prompt else [config.bos_token_id], np.int32)
+        checked_prompt(prompt, name)
+        ids = np.array(tokenizer.encode_prompt(prompt) if prompt else [config.bos_token_id], np.int32)
         check_room(config, len(ids), new, name)
         check_ids(config, ids)
         encoded.append(ids)

@@ -31,9 +31,10 @@ def save(model: GPT2, tokenizer: Tokenizer, folder: str | os.PathLike[str], *, o
     folder = Path(folder).expanduser().resolve()
     check_free(folder, overwrite=overwrite)
     config = model.config
+    eos = config.eos_token_ids if config.other_eos_token_ids else config.eos_token_id
     documents = {
         _CONFIG: weights.config_json(model),
-        "generation_config.json": {"bos_token_id": config.bos_token_id, "eos_token_id": config.eos_token_id},
+        "generation_config.json": {"bos_token_id": config.bos_token_id, "eos_token_id": eos},
         "tokenizer.json": vocabulary.tokenizer_json(tokenizer),
         "tokenizer_config.json": vocabulary.tokenizer_config_json(tokenizer, config),
     }

@@ -1,4 +1,5 @@
 import dataclasses
+import io
 import json
 import re
 
@@ -72,7 +73,8 @@ def test_a_terminal_gets_the_prompt_as_plain_text(cli, monkeypatch):
         (["x", "--prompts", "a.txt"], "both a prompt and --prompts"),
         (["x", "--field", "text"], "pass --prompts too"),
         (["--prompts", "/"], "cannot read /"),
-        (["caf\udce9"], "character 3 of the prompt"),
+        (["caf\udce9"], "U+DCE9, at character 3"),
+        (["x", "--model", "~nobody-has-this-name/a"], "there is no folder"),
         ([], "got no text"),
     ],
 )
@@ -80,6 +82,16 @@ def test_mistakes_get_one_line(cli, arguments, message):
     error = cli(*GENERATE, *arguments, stdin=Terminal()).error
     assert message in error
     assert "\x1b" not in error
+
+
+def test_a_huge_pipe_is_refused_without_reading_it_all(cli):
+    pipe = io.TextIOWrapper(io.BytesIO(b"a" * 10_000_000))
+    assert "4,000,000 bytes or more" in cli(*GENERATE, stdin=pipe).error
+    assert pipe.buffer.tell() == 4_000_000
+
+
+def test_a_closed_input_is_an_empty_one(cli):
+    assert cli(*GENERATE, stdin=None)[:2] == cli(*GENERATE, "")[:2]
 
 
 def test_nested_compilation_spans_count_once():

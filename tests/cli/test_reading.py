@@ -2,7 +2,8 @@ import codecs
 
 import pytest
 
-from gpt2_jax.cli.reading import MAX_PROMPT_CHARACTERS, read_prompts, read_text
+from gpt2_jax.cli.reading import read_prompts, read_text
+from gpt2_jax.tokenizer import MAX_PROMPT_CHARACTERS
 
 SAVED_AS = {
     "clean": lambda text: text.encode(),
@@ -24,6 +25,11 @@ def test_files_as_people_save_them(tmp_path, save):
     assert read_prompts(text, None) == read_prompts(lines, None) == PROMPTS
 
 
+def test_files_that_were_joined(tmp_path):
+    (path := tmp_path / "a.jsonl").write_bytes('{"prompt": "a"}\n'.encode("utf-8-sig") * 2)
+    assert read_prompts(path, None) == ["a", "a"]
+
+
 def test_a_field_makes_any_file_json_lines(tmp_path):
     (path := tmp_path / "a.txt").write_text('{"text": "one\\ntwo"}\n{"text": ""}')
     assert read_prompts(path, "text") == ["one\ntwo", ""]
@@ -39,8 +45,8 @@ def test_a_field_makes_any_file_json_lines(tmp_path):
         (b'{"prompt": "b",', "not JSON"),
         (b"[" * 100_000, "not JSON"),
         (b'["b"]', "expected an object"),
-        (b'{"prompt": "b\\ud83d"}', "character 1 of the prompt"),
-        (b'{"prompt": "%s"}' % (b"b" * (MAX_PROMPT_CHARACTERS + 1)), "a prompt of 1,000,001 characters"),
+        (b'{"prompt": "b\\ud83d"}', r"the prompt has a surrogate, U\+D83D, at character 1"),
+        (b'{"prompt": "%s"}' % (b"b" * (MAX_PROMPT_CHARACTERS + 1)), "the prompt has more than 1,000,000 characters"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
