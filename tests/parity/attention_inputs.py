@@ -2,10 +2,17 @@
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
-from tests.parity.rule import normal
+from tests.parity.rule import KERNELS, normal
 
-DIMS = [32, 96, 128, 160, 192, 224, 256]  # beside 64, which most tests use
+DIMS = [32, 40, 96, 128, 160, 192, 224, 256]  # beside 64, which most tests use
+on_a_card = pytest.mark.skipif(KERNELS == "interpret", reason="the interpreter would take too long")
+
+
+def interpreting_only(few, values):
+    """Parameters that all run on a card, and of which the interpreter takes a few."""
+    return [value if value in few else pytest.param(value, marks=on_a_card) for value in values]
 
 
 def operands(q_length, kv_length=None, *, batch=1, heads=1, kv_heads=None, dim=64, dtype=np.float16, scale=1.0):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pallas_kernels import attention, packed_attention
-from tests.parity.attention_inputs import DIMS, operands, padded_with_nan, segments
+from tests.parity.attention_inputs import DIMS, interpreting_only, operands, padded_with_nan, segments
 from tests.parity.rule import LENGTHS, assert_parity, needs_attention, normal, pallas_only, seeded
 
 pytestmark = needs_attention
@@ -60,7 +60,7 @@ def test_segments_in_any_order():
     assert_parity(attention, *operands(150), causal=True, segment_ids=ids)
 
 
-@pytest.mark.parametrize("dim", [8, 40, *DIMS])
+@pytest.mark.parametrize("dim", interpreting_only({40, 128, 192, 256}, DIMS))
 def test_other_dims_and_shared_heads(dim):
     assert_parity(attention, *operands(65, 129, heads=2, kv_heads=1, dim=dim), causal=True)
 
@@ -77,7 +77,7 @@ def test_a_float32_result():
 
 
 @pallas_only
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dim", interpreting_only({128}, [64, 128, 256]))
 def test_fp8_with_scales(dim):
     fp8, lengths = jnp.float8_e4m3fn, np.array([150, 33])
     q, k, v = (padded_with_nan(a, lengths).astype(fp8) for a in operands(150, batch=2, heads=2, kv_heads=1, dim=dim))

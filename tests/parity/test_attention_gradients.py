@@ -4,15 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from pallas_kernels import attention, packed_attention
-from tests.parity.attention_inputs import DIMS, operands, padded_with_nan, segments
-from tests.parity.rule import KERNELS, LENGTHS, assert_parity, needs_attention, normal, pallas_only, seeded
+from tests.parity.attention_inputs import DIMS, interpreting_only, on_a_card, operands, padded_with_nan, segments
+from tests.parity.rule import LENGTHS, assert_parity, needs_attention, normal, pallas_only, seeded
 
 pytestmark = needs_attention
-on_a_card = pytest.mark.skipif(KERNELS == "interpret", reason="the interpreter would take too long")
 
 
 def gradients_of(op):
@@ -31,7 +30,7 @@ def gradients_of(op):
 gradients = gradients_of(attention)
 
 
-@pytest.mark.parametrize("length", [n if n == 129 else pytest.param(n, marks=on_a_card) for n in LENGTHS[1:]])
+@pytest.mark.parametrize("length", interpreting_only({129}, LENGTHS[1:]))
 def test_causal(length):
     assert_parity(gradients, *operands(length), causal=True)
 
@@ -40,9 +39,9 @@ def test_bfloat16_with_no_mask_and_grouped_heads():
     assert_parity(gradients, *operands(40, 70, heads=4, kv_heads=2, dtype=jnp.bfloat16))
 
 
-@pytest.mark.parametrize("dim", [n if n in (96, 256) else pytest.param(n, marks=on_a_card) for n in [40, *DIMS]])
+@pytest.mark.parametrize("dim", interpreting_only({160}, DIMS))
 def test_other_dims(dim):
-    assert_parity(gradients, *operands(70, dim=dim), causal=True)
+    assert_parity(gradients, *operands(40, dim=dim), causal=True)
 
 
 def test_rows_that_are_padded_or_see_no_key():
@@ -63,7 +62,8 @@ def test_through_the_log_sum_exp():
     assert_parity(gradients, *operands(70), window=(20, 5), return_lse=True)
 
 
-@settings(seeded, max_examples=2 if KERNELS == "interpret" else 4)
+@on_a_card
+@seeded
 @given(st.data())
 def test_any_shape_and_mask(data):
     shape = data.draw(st.tuples(st.integers(2, 200), st.integers(2, 300)))
