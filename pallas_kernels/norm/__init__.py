@@ -19,6 +19,7 @@ def layer_norm(
     *,
     epsilon: float = 1e-5,
     residual: jax.Array | None = None,
+    pass_through: bool = False,
     out_dtype: DTypeLike | None = None,
     backend: Backend = "auto",
 ) -> Any:
@@ -28,14 +29,16 @@ def layer_norm(
       x: [..., width].
       scale, bias: [width].
       residual: of x's shape, added to x first.
+      pass_through: also return x. If its other uses take that one, the backward kernel adds their gradient to its
+        own, which saves a pass. With a residual, the sum is returned in any case.
       out_dtype: the norm's dtype; x's by default.
 
     Returns:
-      The norm; with a residual, (norm(x + residual), x + residual).
+      The norm; with a residual, (norm(x + residual), x + residual); else with `pass_through`, (the norm, x).
     """
     if x.ndim == 0 or not scale.shape == bias.shape == x.shape[-1:]:
         raise ValueError(f"scale {scale.shape} and bias {bias.shape} must match the last axis of x {x.shape}")
-    return _norm("layer_norm", x, scale, bias, residual, epsilon, out_dtype, backend)
+    return _norm("layer_norm", x, scale, bias, residual, pass_through, epsilon, out_dtype, backend)
 
 
 def rms_norm(
@@ -44,13 +47,14 @@ def rms_norm(
     *,
     epsilon: float = 1e-6,
     residual: jax.Array | None = None,
+    pass_through: bool = False,
     out_dtype: DTypeLike | None = None,
     backend: Backend = "auto",
 ) -> Any:
     """x / sqrt(mean(x ** 2) + epsilon) * scale over the last axis. The arguments and results are `layer_norm`'s."""
     if x.ndim == 0 or scale.shape != x.shape[-1:]:
         raise ValueError(f"scale {scale.shape} must match the last axis of x {x.shape}")
-    return _norm("rms_norm", x, scale, None, residual, epsilon, out_dtype, backend)
+    return _norm("rms_norm", x, scale, None, residual, pass_through, epsilon, out_dtype, backend)
 
 
 def _norm(
@@ -59,6 +63,7 @@ def _norm(
     scale: jax.Array,
     bias: jax.Array | None,
     residual: jax.Array | None,
+    pass_through: bool,
     epsilon: float,
     out_dtype: DTypeLike | None,
     backend: Backend,
@@ -74,15 +79,19 @@ def _norm(
     )
     if choice.backend == "triton":
         from pallas_kernels.norm import triton_kernel
-    return dispatch(
+    returns_x = pass_through and residual is None
+    fused = returns_x and choice.backend in ("pallas", "interpret")
+    pallas_kernel = backward.passing_through if fused else backward.layer_norm
+    result = dispatch(
         choice,
-        triton_kernel.layer_norm if choice.backend == "triton" else backward.layer_norm,
+        triton_kernel.layer_norm if choice.backend == "triton" else pallas_kernel,
         reference.layer_norm,
         *(x, scale, bias, residual),
         epsilon=float(epsilon),
         out_dtype=out_dtype,
         centre=op == "layer_norm",
     )
+    return (result, x) if returns_x and not fused else result
 
 
 def _triton_unsupported(

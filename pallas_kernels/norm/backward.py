@@ -51,7 +51,7 @@ class _Refs(NamedTuple):
     terms: list[Ref]
     scale: Ref
     d_out: Ref
-    d_sum: Ref  # None with no residual
+    d_sum: Ref  # the cotangent of the second result, if there is one
 
 
 def _one_block(
@@ -83,17 +83,18 @@ def _one_block(
             piece.store(ref, dx)
 
 
-def _blocks_per_sm(cut: Cut, sums_bytes: int) -> int:
+def _blocks_per_sm(cut: Cut, itemsize: int, sums_bytes: int) -> int:
     """As many as its registers and shared memory hold at once, so that no block waits for another to end."""
     per_thread = cut.shape[0] * cut.shape[1] * (cut.pieces if cut.held else 1) // mosaic.WARPGROUP
-    return max(1, min(4 if per_thread <= 24 else 2, _SHARED_BYTES // sums_bytes))
+    load = per_thread + 8 * (itemsize == 4) - 8 * (cut.shape[0] == 1)  # fitted to ptxas's counts of registers
+    return max(1, min(4 if load <= 24 else 3 if load <= 32 else 2, _SHARED_BYTES // sums_bytes))
 
 
 def _backward(
     saved: _Saved, cotangent: Any, *, epsilon: float, out_dtype: DTypeLike, centre: bool, interpret: bool
 ) -> tuple[jax.Array | None, ...]:
     """The gradients of (x, scale, bias, residual)."""
-    d_out, d_sum = cotangent if len(saved.like) == 2 else (cotangent, None)
+    d_out, d_sum = cotangent if isinstance(cotangent, tuple) else (cotangent, None)
     rows, dx_dtypes = d_out.size // d_out.shape[-1], list(dict.fromkeys(a.dtype for a in saved.like))
     cut = Cut.of(rows, d_out.shape[-1], [out_dtype, *dx_dtypes], widest_held=_WIDEST_HELD)
     arrays = jax.tree.map(cut.as_rows, _Refs(saved.terms, saved.scale, d_out, d_sum))
@@ -101,7 +102,8 @@ def _backward(
     sums_shape, (block_rows, columns) = (len(parameters), cut.pieces, *cut.shape), cut.shape
     sums_bytes = 4 * len(parameters) * cut.pieces * block_rows * columns
     in_smem = sums_bytes <= _SHARED_BYTES
-    turns = pl.cdiv(rows // block_rows, sm_count() * _blocks_per_sm(cut, sums_bytes))
+    itemsize = max(a.dtype.itemsize for a in (d_out, *saved.like))
+    turns = pl.cdiv(rows // block_rows, sm_count() * _blocks_per_sm(cut, itemsize, sums_bytes))
     blocks = pl.cdiv(rows // block_rows, turns)
 
     def body(refs: _Refs, *outs: Ref, sums_smem: Ref = None) -> None:
@@ -118,12 +120,15 @@ def _backward(
             _one_block(cut, turn * blocks + me, refs, dx_refs, sums, epsilon, centre)
 
         if in_smem:
+            plgpu.commit_smem()  # for its barrier
             _add_rows(sums_smem, sums_ref.at[me])
 
     *dxs, sums = mosaic.launch(
         body,
         name="layer_norm_backward" if centre else "rms_norm_backward",
         interpret=interpret,
+        # Where each warp has rows of its own, no two threads share a sum, and the warps need not keep in step.
+        params={"unsafe_no_auto_barriers": block_rows >= 4},
         out_type=[
             *(jax.ShapeDtypeStruct(arrays.d_out.shape, dtype) for dtype in dx_dtypes),
             jax.ShapeDtypeStruct((blocks, *sums_shape[:2], 1, columns), jnp.float32),
@@ -137,7 +142,7 @@ def _backward(
     if cut.overlap:
         sums = jnp.concatenate([sums[:, :-columns], sums[:, cut.overlap - columns :]], axis=1)
     d_scale, *d_bias = (total[: cut.width].astype(a.dtype) for total, a in zip(sums, parameters, strict=True))
-    return dxs[0], d_scale, d_bias[0] if d_bias else None, None if d_sum is None else dxs[-1]
+    return dxs[0], d_scale, d_bias[0] if d_bias else None, dxs[-1] if len(saved.like) == 2 else None
 
 
 def _add_rows(sums_smem: Ref, out_ref: Ref) -> None:
@@ -152,4 +157,10 @@ def _add_rows(sums_smem: Ref, out_ref: Ref) -> None:
             out_ref[index, piece] = functools.reduce(operator.add, parts)
 
 
+def _remember_with_x(x: jax.Array, *arrays: Any, **options: Any) -> tuple[Any, _Saved]:
+    result, saved = _remember(x, *arrays, **options)
+    return (result, x), saved
+
+
 layer_norm = WithGradient(kernel.layer_norm, _remember, _backward)
+passing_through = WithGradient(lambda *a, **options: _remember_with_x(*a, **options)[0], _remember_with_x, _backward)

@@ -11,7 +11,6 @@ from jax.typing import DTypeLike
 from pallas_kernels import mosaic
 from pallas_kernels.mosaic import Ref, along_rows
 from pallas_kernels.norm.rows import Cut, Piece, Sweep
-from pallas_kernels.norm.rows import block_layout as block_layout
 
 _WIDEST_HELD = 16384  # 128 registers a thread
 

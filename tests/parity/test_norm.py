@@ -67,6 +67,7 @@ def with_gradients(norm):
         (layer_norm, (4, 7, 768), np.float16, np.float32),
         (layer_norm, (3, 129), np.float32, None),
         (layer_norm, (2, 40), np.float16, None),
+        (functools.partial(layer_norm, pass_through=True), (8, 192), np.float32, None),
         (rms_norm, (32, 128), jnp.bfloat16, None),
         (rms_norm, (2, 4100), jnp.bfloat16, jnp.bfloat16),
         pytest.param(layer_norm, (2, 28200), np.float32, None, marks=pallas_only, id="too wide for shared memory"),
@@ -75,7 +76,7 @@ def with_gradients(norm):
 def test_results_and_gradients(few_multiprocessors, norm, shape, dtype, residual_dtype):
     cotangent, x = normal(4, shape, np.float16 if dtype == np.float32 else dtype), 1 + normal(0, shape, dtype)
     residual = residual_dtype and normal(3, shape, residual_dtype, 10)
-    assert_parity(with_gradients(norm), cotangent, x, residual, *parameters(shape[-1])[: 1 + (norm is layer_norm)])
+    assert_parity(with_gradients(norm), cotangent, x, residual, *parameters(shape[-1])[: 1 + (norm is not rms_norm)])
 
 
 def test_gradients_under_vmap_inside_shard_map():
