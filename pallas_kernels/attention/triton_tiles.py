@@ -23,15 +23,15 @@ class Tiles(NamedTuple):
     stages: int  # of the other side's blocks in flight
 
 
-# By the kernel and the padded dim. Hopper's were measured.
+# By the kernel and the padded dim. Hopper's were measured, on causal rows of 4,096 tokens.
 _HOPPER = {
     "forward": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 3), 256: Tiles(128, 64, 8, 2)},
-    "dq": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 32, 4, 2)},
-    "dkv": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 32, 8, 3), 256: Tiles(32, 32, 8, 2)},
+    "dq": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(128, 32, 8, 3)},
+    "dkv": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 2), 256: Tiles(64, 32, 8, 3)},
 }
 # These fit 99 KiB of shared memory, the least that any card from sm_80 on has.
 _ELSEWHERE = {
-    "forward": {64: Tiles(128, 64, 4, 3), 128: Tiles(128, 32, 8, 3), 256: Tiles(64, 32, 4, 2)},
+    "forward": {64: Tiles(128, 64, 4, 3), 128: Tiles(128, 32, 4, 3), 256: Tiles(64, 32, 4, 2)},
     "dq": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 32, 4, 3), 256: Tiles(32, 32, 8, 2)},
     "dkv": {64: Tiles(64, 32, 4, 3), 128: Tiles(64, 32, 8, 2), 256: Tiles(32, 32, 8, 2)},
 }

@@ -12,7 +12,7 @@ from pallas_kernels import backend
 from pallas_kernels.dispatch import WithGradient
 from pallas_kernels.triton_launch import launch
 
-_TILE = 2048  # elements: narrow rows share a program
+_TILE = 1024  # elements: narrow rows share a program
 _PROGRAMS_AN_SM = 4  # in the backward pass, where each leaves a partial sum of the parameters' gradients
 
 
