@@ -1,0 +1,38 @@
+"""Runs the manual's Python examples: each page's blocks in order, as one program, in an empty folder.
+
+A small random model stands in for any that a page loads from the hub.
+"""
+
+import pathlib
+import re
+
+import pytest
+
+from gpt2_jax import LanguageModel
+from gpt2_jax.checkpoint import hub
+from gpt2_jax.checkpoint.vocabulary import read_tokenizer
+from tests.checkpoints import SINGLE
+from tests.models import tiny_model
+
+ROOT = pathlib.Path(__file__).parents[1]
+BLOCK = re.compile(r"^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if b"```python" in page.read_bytes()]
+
+
+@pytest.fixture(scope="module")
+def stand_in(tmp_path_factory):
+    folder, tokenizer = tmp_path_factory.mktemp("stand-in"), read_tokenizer(SINGLE)
+    LanguageModel(tiny_model(vocab_size=tokenizer.vocab_size, n_positions=1024, n_layer=1), tokenizer).save(folder)
+    return folder
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run(page, stand_in, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(hub, "_cached", lambda *_: stand_in)
+    text, names = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
+    blocks = list(BLOCK.finditer(text))
+    assert len(blocks) == text.count("```python"), "an example is indented, or is not closed"
+    for block in blocks:
+        before = "\n" * text.count("\n", 0, block.start(1))  # so that a traceback gives the page's own line
+        exec(compile(before + block[1], page, "exec"), names)
