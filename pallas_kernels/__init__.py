@@ -8,9 +8,12 @@ from pallas_kernels.embedding import embed
 from pallas_kernels.linear import linear
 from pallas_kernels.logprobs import cross_entropy, greedy_token, token_logprobs
 from pallas_kernels.norm import layer_norm, rms_norm
+from pallas_kernels.packed import Int4Matrix, Int8Matrix
 from pallas_kernels.sampling import sample
 
 __all__ = [
+    "Int4Matrix",
+    "Int8Matrix",
     "QuantizedCache",
     "attention",
     "cross_entropy",

@@ -7,11 +7,12 @@ from jax.typing import DTypeLike
 from pallas_kernels.backend import Backend, choose
 from pallas_kernels.dispatch import dispatch
 from pallas_kernels.linear import gradient, kernel, reference
+from pallas_kernels.packed import Matrix, Packed
 
 
 def linear(
     x: jax.Array,
-    weight: jax.Array,
+    weight: Matrix,
     bias: jax.Array | None = None,
     *,
     gelu: bool = False,
@@ -23,7 +24,7 @@ def linear(
 
     Args:
       x: [..., in].
-      weight: [out, in], in x's dtype.
+      weight: [out, in], in x's dtype; or an `Int8Matrix` or an `Int4Matrix`, which is dequantised to it.
       bias: [out].
       gelu: apply GPT-2's tanh approximation of GELU.
       residual: [..., out].
@@ -32,10 +33,11 @@ def linear(
     Returns:
       [..., out].
     """
-    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:] or x.dtype != weight.dtype:
+    dtype = x.dtype if isinstance(weight, Packed) else weight.dtype
+    if len(weight.shape) != 2 or x.shape[-1:] != weight.shape[1:] or x.dtype != dtype:
         raise ValueError(
             f"x must be [..., in] and weight [out, in], of one dtype, got {x.dtype}{list(x.shape)} and"
-            f" {weight.dtype}{list(weight.shape)}"
+            f" {dtype}{list(weight.shape)}"
         )
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"bias must have shape {weight.shape[:1]}, got {bias.shape}")
@@ -45,7 +47,7 @@ def linear(
         out_dtype = x.dtype if residual is None else residual.dtype
     unsupported = kernel.unsupported(x, weight, residual, out_dtype)
     return dispatch(
-        choose("linear", backend, unsupported=unsupported, slower=kernel.slower(x)),
+        choose("linear", backend, unsupported=unsupported, slower=kernel.slower(x, weight)),
         gradient.GELU_LAYER if gelu and residual is None else kernel.linear,
         reference.linear,
         *(x, weight, bias, residual),

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from typing import Any
 
 import jax
@@ -9,12 +10,16 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from pallas_kernels.mosaic import pad_to_multiples
+from pallas_kernels.packed import RUN, Int4Matrix, Int8Matrix, Matrix, Packed
+
 _FEW_ROWS = 64
+_MOST_FOLDS = 32
 
 
 def linear(
     x: jax.Array,
-    weight: jax.Array,
+    weight: Matrix,
     bias: jax.Array | None,
     residual: jax.Array | None,
     *,
@@ -22,7 +27,7 @@ def linear(
     out_dtype: DTypeLike,
 ) -> jax.Array:
     """x [..., in] and weight [out, in] -> [..., out]."""
-    y = _affine(x, weight, bias)
+    y = _packed_affine(x, weight, bias) if isinstance(weight, Packed) else _affine(x, weight, bias)
     if gelu:
         y = tanh_gelu(y)
     if residual is not None:
@@ -71,3 +76,49 @@ def _weights_on_the_left(x: jax.Array, weight: jax.Array) -> jax.Array:
     """
     columns = lax.optimization_barrier(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]).T)
     return lax.optimization_barrier(_product(weight, columns, "oi,in->on")).T.reshape(*x.shape[:-1], len(weight))
+
+
+def _packed_affine(x: jax.Array, weight: Packed, bias: jax.Array | None) -> jax.Array:
+    # Tied to x, the float weights can be neither hoisted out of a loop nor all made at the start of a program.
+    x, weight = lax.optimization_barrier((x, weight))
+    if x.size == x.shape[-1]:
+        y = lax.platform_dependent(x, weight, cpu=_folded_product, default=_dequantized_product)
+    else:
+        y = _dequantized_product(x, weight)
+    if isinstance(weight, Int8Matrix):
+        y *= weight.scales
+        if weight.outliers is not None:
+            y += _product(x[..., weight.outlier_columns], weight.outliers.astype(x.dtype), "...i,io->...o")
+    return y if bias is None else y + bias
+
+
+def _dequantized_product(x: jax.Array, weight: Packed) -> jax.Array:
+    """By int4 weights, or by int8 codes."""
+    return _affine(
+        x, weight.codes.astype(x.dtype) if isinstance(weight, Int8Matrix) else weight.dequantize(x.dtype), None
+    )
+
+
+def _folded_product(x: jax.Array, weight: Packed) -> jax.Array:
+    """The same for one row on a CPU, with no float matrix written and read again.
+
+    XLA fuses a conversion into neither a matmul nor a fast reduction, but it does into an elementwise sum. So each row
+    is cut into parts, their products are added up as vectors, and a small matmul sums what is left.
+    """
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+    row = pad_to_multiples(x.reshape(-1).astype(wide), RUN if isinstance(weight, Int4Matrix) else 1)
+    folds = max(n for n in range(1, _MOST_FOLDS + 1) if n == 1 or len(row) % (n * RUN) == 0)
+    if isinstance(weight, Int8Matrix):
+        parts = zip(jnp.split(weight.codes, folds, axis=1), jnp.split(row, folds), strict=True)
+        terms, rest = [codes.astype(wide) * part for codes, part in parts], jnp.zeros((), wide)
+    else:
+        runs, halves = weight.in_runs(), row.reshape(-1, 2, RUN // 2)
+        pairs, scales = (
+            runs.pairs.reshape(weight.shape[0], -1, RUN // 2),
+            lax.optimization_barrier(runs.scales.T.astype(wide)),
+        )
+        parts3 = zip(jnp.split(pairs, folds, 1), jnp.split(scales, folds, 1), jnp.split(halves, folds), strict=True)
+        terms = [((p & 15) * h[:, 0] + (p >> 4) * h[:, 1]) * s[..., None] for p, s, h in parts3]
+        rest = halves.sum((1, 2)) @ runs.offsets.astype(wide)
+    total = lax.optimization_barrier(functools.reduce(operator.add, terms)).reshape(weight.shape[0], -1)
+    return (total @ jnp.ones(total.shape[1], wide) + rest).reshape(*x.shape[:-1], -1)

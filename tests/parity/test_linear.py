@@ -12,6 +12,7 @@ from jax.test_util import check_grads
 from pallas_kernels import linear
 from pallas_kernels.linear import kernel
 from tests import hopper
+from tests.parity.packed import packed
 from tests.parity.rule import LENGTHS, assert_parity, normal, seeded
 
 
@@ -59,6 +60,24 @@ def test_gradients(gelu):
     for backend in ("pallas", "reference"):
         text = hopper.lowered_text(functools.partial(gradients, backend=backend), *arrays)
         assert set(re.findall(r"dot_general.*: \(tensor<\w+x(f\d+)>, tensor<\w+x(f\d+)>", text)) == {("f16", "f16")}
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "inputs", "outputs"),
+    [("int8", 70, 192, 130), ("head", 130, 128, 200), ("int4/32", 1, 200, 70), ("int4/128", 70, 320, 130)],
+)
+def test_packed_weights(kind, rows, inputs, outputs, few_multiprocessors):
+    x, weight, bias = operands(rows, inputs, outputs)
+    assert_parity(linear, x, packed(weight, kind)[0], bias, gelu=kind != "head")
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize(("kind", "inputs"), [("int8", 40), ("head", 192), ("int4/32", 40), ("int4/128", 320)])
+def test_the_reference_multiplies_by_what_a_packed_matrix_stands_for(kind, rows, inputs):
+    x, weight, bias = operands(rows, inputs, 24, np.float32)
+    matrix, meant = packed(weight, kind)
+    got = linear(x, matrix, bias, backend="reference")
+    np.testing.assert_allclose(got, np.asarray(x) @ meant.T + np.asarray(bias), atol=1e-5)
 
 
 def test_the_references_derivatives_match_finite_differences():
