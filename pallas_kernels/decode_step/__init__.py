@@ -8,6 +8,7 @@ from pallas_kernels.decode_step import kernel, reference
 from pallas_kernels.decode_step.reference import Step
 from pallas_kernels.decode_step.weights import Layer, Stack, Tables, stack
 from pallas_kernels.dispatch import dispatch
+from pallas_kernels.packed import Int8Matrix
 
 __all__ = ["Layer", "Stack", "Step", "Tables", "decode_step", "stack"]
 
@@ -34,7 +35,7 @@ def decode_step(
 
     Check `timed_out` in the result: it is how the kernel reports that its blocks could not all run at once.
     """
-    layers, _, width, _ = stack.matrices.shape
+    layers, _, width = stack.biases.shape
     if (
         keys.ndim != 5
         or keys.shape != values.shape
@@ -46,9 +47,12 @@ def decode_step(
         )
     if not token.shape == lengths.shape == keys.shape[1:2]:
         raise ValueError(f"token {token.shape} and lengths {lengths.shape} must be {keys.shape[1:2]}, one for each row")
-    if not stack.matrices.dtype == keys.dtype == values.dtype:
-        raise ValueError(f"the cache must be {stack.matrices.dtype}, as the matrices are, not {keys.dtype}")
-    if any(table.shape[1:] != (width,) for table in tables) or vocab_size > min(len(tables.tokens), len(tables.head)):
+    if not stack.dtype == keys.dtype == values.dtype:
+        raise ValueError(f"the cache must be {stack.dtype}, as the matrices are, not {keys.dtype}")
+    if (stack.head is not None) != isinstance(tables.head, Int8Matrix):
+        raise ValueError("an int8 head goes with a stack of packed matrices, and only with one")
+    rows = min(tables.tokens.shape[0], tables.head.shape[0])
+    if any(table.shape[1:] != (width,) for table in tables) or vocab_size > rows:
         raise ValueError(
             f"the tables must be {width} wide and cover {vocab_size} ids, got {[table.shape for table in tables]}"
         )

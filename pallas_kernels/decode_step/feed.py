@@ -27,6 +27,7 @@ class Feed:
     inputs: Inputs
     outputs: Outputs
     multiplier: Multiplier
+    head_multiplier: Multiplier
     ring: Ring
     in_flight: int
 
@@ -36,7 +37,7 @@ class Feed:
         return {**matrices, "attend": self.cache, "head": self.head}
 
     def matrix(self, square: int, layer: Any, tile: jax.Array, slots: jax.Array) -> jax.Array:
-        return self._rows(self.inputs.matrices, self.schedule.matrix_row(layer, square, tile), slots)
+        return self._rows(self.multiplier, self.inputs.matrices, self.schedule.matrix_row(layer, square, tile), slots)
 
     def cache(self, layer: Any, task: jax.Array, slots: jax.Array) -> jax.Array:
         keys, size = keys_of(self.schedule, self.inputs, self.outputs, layer, task), self.schedule.keys_per_slot
@@ -50,7 +51,8 @@ class Feed:
 
     def head(self, layer: Any, first: jax.Array, slots: jax.Array) -> jax.Array:
         def turn(index: jax.Array, slots: jax.Array) -> jax.Array:
-            return self._rows(self.inputs.head, (first + index * self.schedule.blocks) * self.schedule.outputs, slots)
+            top = (first + index * self.schedule.blocks) * self.schedule.outputs
+            return self._rows(self.head_multiplier, self.inputs.head, top, slots)
 
         return lax.fori_loop(0, self.schedule.turns(first, self.schedule.vocab_tiles), turn, slots)
 
@@ -72,11 +74,11 @@ class Feed:
 
         self.ring.load(slot, *tiles)
 
-    def _rows(self, matrix: Ref, top: jax.Array, slots: jax.Array) -> jax.Array:
+    def _rows(self, multiplier: Multiplier, matrix: Ref, top: jax.Array, slots: jax.Array) -> jax.Array:
         """Streams one task's rows of a matrix, from `top` on."""
 
-        @pl.loop(0, self.multiplier.slots)
+        @pl.loop(0, multiplier.slots)
         def _(index: jax.Array) -> None:
-            self._load(slots + index, *(self.multiplier.source(matrix, top, 2 * index + half) for half in range(2)))
+            self._load(slots + index, *(multiplier.source(matrix, top, 2 * index + half) for half in range(2)))
 
-        return slots + self.multiplier.slots
+        return slots + multiplier.slots

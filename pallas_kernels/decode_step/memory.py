@@ -12,9 +12,11 @@ from jax.typing import DTypeLike
 from pallas_kernels.decode_attention.softmax import Meeting
 from pallas_kernels.decode_step import exchange
 from pallas_kernels.decode_step.multiply import Multiplier, Operands
-from pallas_kernels.decode_step.schedule import TILE, Keys, Schedule
+from pallas_kernels.decode_step.schedule import Keys, Schedule
+from pallas_kernels.decode_step.tiles import TILE
 from pallas_kernels.decode_step.weights import EXPANSION
 from pallas_kernels.mosaic import Ref
+from pallas_kernels.packed import Int8Matrix
 from pallas_kernels.ring import Ring
 
 # A layer's float32 mailboxes. Its input is the sum of the first four, one from each cut of the last layer's `down`.
@@ -33,11 +35,13 @@ class Inputs(NamedTuple):
     biases: Ref  # [layers * 12 * width]
     norms: Ref  # [2 * layers + 1, 2, padded width]
     attention_scales: Ref  # [layers]
-    token_table: Ref
+    token_table: Ref  # floats, or an `Int8Matrix` of references
     position_table: Ref
     head: Ref
     token: Ref  # [B]
     lengths: Ref  # [B]
+    scales: Ref | None  # of int8 matrices, laid out as the biases are
+    int8_head: Int8Matrix | None  # for its scales and its outliers
 
 
 class Mailboxes(NamedTuple):

@@ -1,7 +1,7 @@
 """A matrix task's product: a few rows of a matrix, which arrive through the ring, times the task's input.
 
 Several rows go through the tensor cores. A lone row would waste seven eighths of wgmma's narrowest product and wait out
-its latency, so it goes through the CUDA cores.
+its latency, so it goes through the CUDA cores. Packed matrices go through `mma`, whatever the rows.
 """
 
 import dataclasses
@@ -11,18 +11,22 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels import mosaic
-from pallas_kernels.decode_step.schedule import ROW_MULTIPLE, TILE, Schedule
+from pallas_kernels.decode_step import mma
+from pallas_kernels.decode_step.schedule import ROW_MULTIPLE, Schedule
+from pallas_kernels.decode_step.tiles import PIECES, TILE
 from pallas_kernels.mosaic import Ref, along_columns
 from pallas_kernels.ring import Ring
 
 ROWS = mosaic.row_layout(8, 1, 16, 4)  # [8n, 64m]
 _LONE_ROW = mosaic.row_layout(1, 1, 16, 2)  # [1, 32m]
 _HELD_REGISTERS = 96  # of each thread, for weights
+_MOST_TILES_PER_SLOT = 5
 
 
 class Operands(NamedTuple):
@@ -53,6 +57,10 @@ class TensorCores:
     def source(self, matrix: Ref, top: jax.Array, half: jax.Array) -> Ref:
         """What fills a task's `half`-th half slot. With an odd number of heads, the last is out of bounds."""
         return matrix.at[pl.ds(top, TILE), pl.ds(half * TILE, TILE)]
+
+    def put(self, x_smem: Ref, rows: Any, x: jax.Array) -> None:
+        """Stores some rows of the input. A lone row comes as [padded width]."""
+        x_smem[rows] = x
 
     def prepare(self, operands: Operands, first: jax.Array) -> Callable[[], jax.Array]:
         """Call the result once the input is in `x_smem`: the slots from `first` on times it, float32 [rows, 64]."""
@@ -103,6 +111,9 @@ class CudaCores:
     def source(self, matrix: Ref, top: jax.Array, half: jax.Array) -> Ref:
         return matrix.at[pl.ds((top + 4 * half) * self.schedule.heads, 4 * self.schedule.heads)]
 
+    def put(self, x_smem: Ref, rows: Any, x: jax.Array) -> None:
+        mosaic.store(x_smem, x.astype(jnp.float32))
+
     def prepare(self, operands: Operands, first: jax.Array) -> Callable[[], jax.Array]:
         """While the input is on its way, as many weights as fit go on into registers."""
         indices = range(min(self.slots, _HELD_REGISTERS // (2 * self.schedule.heads)))
@@ -135,4 +146,56 @@ class CudaCores:
             ring.release(first + index)
 
 
-type Multiplier = TensorCores | CudaCores
+@dataclasses.dataclass(frozen=True)
+class Dequantizer:
+    """A slot is a few of the tiles in a band of 64 rows. The product of int8 rows still lacks their scales."""
+
+    schedule: Schedule
+    bits: int
+    interpret: bool
+
+    @property
+    def layout(self) -> Any:
+        return mma.product_layout(self.schedule.rows)
+
+    @property
+    def _tiles_per_slot(self) -> int:
+        return max(n for n in range(1, _MOST_TILES_PER_SLOT + 1) if self.schedule.heads % n == 0)
+
+    def scratch(self, dtype: DTypeLike) -> tuple[Any, Any]:
+        """Even beside int4 matrices, the head is int8. Rows of the input lie 16 bytes apart in the banks."""
+        rows, width = self.schedule.rows, self.schedule.width
+        slot = plgpu.SMEM((max(self._tiles_per_slot * PIECES[8], 2 * self.schedule.keys_per_slot), TILE), dtype)
+        columns = width + 8 if rows > 1 else pl.cdiv(width, ROW_MULTIPLE) * ROW_MULTIPLE
+        return slot, plgpu.SMEM((rows, columns), dtype)
+
+    @property
+    def slots(self) -> int:
+        return self.schedule.heads // self._tiles_per_slot
+
+    def source(self, matrix: Ref, top: jax.Array, half: jax.Array) -> Ref:
+        pieces = self._tiles_per_slot * PIECES[self.bits] // 2
+        return matrix.at[pl.ds((mosaic.div(top, TILE) * 2 * self.slots + half) * pieces, pieces)]
+
+    def put(self, x_smem: Ref, rows: Any, x: jax.Array) -> None:
+        mosaic.store(x_smem.at[rows, : x.shape[-1]], x.astype(x_smem.dtype))
+
+    def prepare(self, operands: Operands, first: jax.Array) -> Callable[[], jax.Array]:
+        return functools.partial(self._multiply, operands, first)
+
+    def _multiply(self, operands: Operands, first: jax.Array) -> jax.Array:
+        (ring, x_smem, _), columns = operands, self._tiles_per_slot * TILE
+
+        def add(index: jax.Array, total: jax.Array) -> jax.Array:
+            x = x_smem.at[:, pl.ds(index * columns, columns)]
+            total += mma.multiply(ring.wait(first + index), x, self.bits, self.interpret)
+            plgpu.commit_smem()  # the reads must be over before TMA overwrites the slot
+            ring.release(first + index)
+            return total
+
+        # Unrolled, the widest model's layer would outgrow the instruction cache, and take up to twice as long.
+        with jax.named_scope("multiply"):
+            return lax.fori_loop(0, self.slots, add, mosaic.filled((self.schedule.rows, TILE), 0, self.layout))
+
+
+type Multiplier = TensorCores | CudaCores | Dequantizer

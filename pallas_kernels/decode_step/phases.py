@@ -35,16 +35,20 @@ from pallas_kernels.decode_step.memory import (
     row_length,
 )
 from pallas_kernels.decode_step.multiply import ROWS, Multiplier
-from pallas_kernels.decode_step.schedule import TILE, Schedule, Task
+from pallas_kernels.decode_step.schedule import Schedule, Task
+from pallas_kernels.decode_step.tiles import TILE
 from pallas_kernels.decode_step.vote import Vote
 from pallas_kernels.embedding.kernel import table_row
 from pallas_kernels.linear.kernel import tanh_gelu
-from pallas_kernels.mosaic import Ref, along_columns, div, filled, rem
+from pallas_kernels.mosaic import Ref, along_columns, along_rows, div, filled, rem
+from pallas_kernels.packed import Int8Matrix
 
 _ROW = mosaic.row_layout(1, 4, 32, 2).reduce(0)  # [256n]
 _EMBEDDING = mosaic.row_layout(1, 1, 32, 2)  # [1, 64m]
 _VOTES = mosaic.row_layout(1, 1, 32, 1)  # [1, 32m]
 _MOST_RECEIVED = 96 * 2 * mosaic.WARPGROUP  # 16-bit values in 96 registers a thread
+
+type _Product = Callable[[], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +60,7 @@ class Phases:
     shared: Shared
     exchange: Exchange
     multiplier: Multiplier
+    head_multiplier: Multiplier
 
     def tasks(self) -> dict[str, Task]:
         norms = {"attention_norm": functools.partial(self.norm, 0), "mlp_norm": functools.partial(self.norm, 1)}
@@ -66,7 +71,7 @@ class Phases:
         """One row's token and position -> the first layer's input. A bad id or position gives NaN."""
         inputs, schedule = self.inputs, self.schedule
         token = inputs.token[jnp.minimum(row, schedule.batch - 1)]
-        x = table_row(inputs.token_table, token, schedule.vocab_size, _EMBEDDING)
+        x = _token_row(inputs.token_table, token, schedule.vocab_size)
         x += table_row(
             inputs.position_table, row_length(schedule, inputs, row), inputs.position_table.shape[0], _EMBEDDING
         )
@@ -84,8 +89,7 @@ class Phases:
 
     def qkv(self, layer: Any, tile: jax.Array, slots: jax.Array) -> jax.Array:
         """norm(x) -> some of the queries, keys or values."""
-        multiply, slots = self._prepare(slots)
-        bias = self._bias(layer, weights.QKV, tile)
+        multiply, bias, slots = self._prepare(layer, weights.QKV, tile, slots)
         self._take_norm(0, layer)
         self._publish(self._tile(self.boxes.activations, layer, QUERY, tile), multiply() + bias)
         return slots
@@ -125,8 +129,7 @@ class Phases:
 
     def out(self, layer: Any, tile: jax.Array, slots: jax.Array) -> jax.Array:
         """Attention's output -> some columns of x + projection."""
-        multiply, slots = self._prepare(slots)
-        bias = self._bias(layer, weights.OUT, tile)
+        multiply, bias, slots = self._prepare(layer, weights.OUT, tile, slots)
         parts = [self._tile(self.boxes.residuals, layer, INPUT + part, tile) for part in range(weights.EXPANSION)]
         addend = bias + _sum(self.exchange.receive(parts, self.multiplier.layout))
         self._take_attention(layer)
@@ -135,16 +138,15 @@ class Phases:
 
     def up(self, layer: Any, tile: jax.Array, slots: jax.Array) -> jax.Array:
         """norm(x) -> some of the MLP's hidden units."""
-        multiply, slots = self._prepare(slots)
-        bias = self._bias(layer, weights.UP, tile)
+        multiply, bias, slots = self._prepare(layer, weights.UP, tile, slots)
         self._take_norm(1, layer)
         self._publish(self._tile(self.boxes.activations, layer, HIDDEN, tile), tanh_gelu(multiply() + bias))
         return slots
 
     def down(self, layer: Any, tile: jax.Array, slots: jax.Array) -> jax.Array:
         """A quarter of the hidden units -> their share of some columns of the next layer's input."""
-        multiply, slots = self._prepare(slots)
-        part, bias = div(tile, self.schedule.tiles), self._bias(layer, weights.DOWN, tile)
+        multiply, bias, slots = self._prepare(layer, weights.DOWN, tile, slots)
+        part = div(tile, self.schedule.tiles)
         box = self._tile(self.boxes.residuals, layer, AFTER_ATTENTION, rem(tile, self.schedule.tiles))
         layout = self.multiplier.layout
         addend = lax.cond(part == 0, lambda: bias + self.exchange.receive([box], layout)[0], lambda: bias)
@@ -157,11 +159,12 @@ class Phases:
         schedule, layout = self.schedule, self.multiplier.layout
         shape = (schedule.rows, schedule.outputs)
         self._take_norm(0, layer)
+        finish = self._finish_logits()
 
         def turn(index: jax.Array, carry: tuple[Vote, jax.Array]) -> tuple[Vote, jax.Array]:
             left = (first + index * schedule.blocks) * schedule.outputs
-            multiply, slots = self._prepare(carry[1])
-            logits = multiply()
+            logits = finish(self.head_multiplier.prepare(self.shared.operands, carry[1]), left)
+            slots = carry[1] + self.head_multiplier.slots
             self.outputs.logits[:, pl.ds(left, schedule.outputs)] = logits
             ids = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=layout) + left
             return carry[0].add(jnp.where(ids < schedule.vocab_size, logits, -jnp.inf), ids), slots
@@ -188,9 +191,34 @@ class Phases:
     def _padded_width(self) -> int:
         return self.inputs.norms.shape[-1]
 
-    def _prepare(self, slots: jax.Array) -> tuple[Callable[[], jax.Array], jax.Array]:
-        """(What multiplies the ring's next rows of a matrix by the input, once that is taken; the slots then used)."""
-        return self.multiplier.prepare(self.shared.operands, slots), slots + self.multiplier.slots
+    def _prepare(
+        self, layer: Any, square: int, tile: jax.Array, slots: jax.Array
+    ) -> tuple[_Product, jax.Array, jax.Array]:
+        """(What multiplies a task's rows of a matrix by the input, once that is taken; their bias; the slots used)."""
+        multiply, slots = self.multiplier.prepare(self.shared.operands, slots), slots + self.multiplier.slots
+        top = self.schedule.matrix_row(layer, square, tile)
+        bias = self._per_output(self.inputs.biases, top)
+        if self.inputs.scales is None:
+            return multiply, bias, slots
+        scales = self._per_output(self.inputs.scales, top)
+        return lambda: multiply() * scales, bias, slots
+
+    def _finish_logits(self) -> Callable[[_Product, jax.Array], jax.Array]:
+        """What makes the logits from `left` on out of the head's product. Call it once the input is taken."""
+        head, x_smem, layout = self.inputs.int8_head, self.shared.operands.x_smem, self.multiplier.layout
+        if head is None:
+            return lambda multiply, left: multiply()
+        shape = (self.schedule.rows, self.schedule.outputs)
+        apart = [
+            (along_rows(mosaic.load(x_smem.at[:, column], layout.reduce(1)), shape, layout), values)
+            for column, values in _outliers(head)
+        ]
+
+        def finish(multiply: _Product, left: jax.Array) -> jax.Array:
+            scales, terms = self._per_output(head.scales, left), [(x, self._per_output(v, left)) for x, v in apart]
+            return _sum([multiply() * scales, *(x * values for x, values in terms)])
+
+        return finish
 
     def _publish(self, box: Ref, product: jax.Array) -> None:
         self.exchange.publish(box, product, self.multiplier.layout)
@@ -200,10 +228,11 @@ class Phases:
         tiles, outputs = self.schedule.tiles, self.schedule.outputs
         return boxes.at[layer, first + div(tile, tiles), :, pl.ds(rem(tile, tiles) * outputs, outputs)]
 
-    def _bias(self, layer: Any, square: int, tile: jax.Array) -> jax.Array:
+    def _per_output(self, vector: Ref, top: jax.Array) -> jax.Array:
+        """A task's part of a vector, in every row of its product."""
         schedule, layout = self.schedule, self.multiplier.layout
-        bias = self.inputs.biases.at[pl.ds(schedule.matrix_row(layer, square, tile), schedule.outputs)]
-        return along_columns(mosaic.load(bias, layout.reduce(0)), (schedule.rows, schedule.outputs), layout)
+        part = mosaic.load(vector.at[pl.ds(top, schedule.outputs)], layout.reduce(0))
+        return along_columns(part, (schedule.rows, schedule.outputs), layout)
 
     def _receive_rows(self, boxes: list[Ref]) -> list[jax.Array]:
         """Mailboxes [width] -> float32 [padded width] each."""
@@ -226,7 +255,7 @@ class Phases:
 
     def _take_norm(self, which: int, layer: Any) -> None:
         if self.schedule.rows == 1:
-            mosaic.store(self.shared.operands.x_smem, self._normed(which, layer, 0))
+            self._put(0, self._normed(which, layer, 0))
         else:
             self._take(self.boxes.activations.at[layer, NORMED + which])
 
@@ -243,18 +272,39 @@ class Phases:
         top = functools.reduce(jnp.maximum, logs)
         shares = [jnp.exp2(log - top) for log in logs]
         root = lax.rsqrt(_sum(shares))  # one instruction and a multiply, where a division takes about ten
-        mosaic.store(self.shared.operands.x_smem, _sum(list(map(operator.mul, shares, outputs))) * root * root)
+        self._put(0, _sum(list(map(operator.mul, shares, outputs))) * root * root)
 
     def _take(self, box: Ref) -> None:
         """Receives a matrix task's input [rows, width] into shared memory."""
-        (rows, width), x_smem = box.shape, self.shared.operands.x_smem
+        rows, width = box.shape
         if rows == 1:
-            mosaic.store(x_smem, *self._receive_rows([box.at[0]]))
+            self._put(0, *self.exchange.receive([box.at[0]], _ROW, columns=self._padded_width))
             return
         step = max(_MOST_RECEIVED // width // 8, 1) * 8
         for top in range(0, rows, step):
             part = pl.ds(top, min(step, rows - top))
-            [x_smem[part]] = self.exchange.receive([box.at[part]], ROWS)
+            self._put(part, *self.exchange.receive([box.at[part]], ROWS))
+
+    def _put(self, rows: Any, x: jax.Array) -> None:
+        self.multiplier.put(self.shared.operands.x_smem, rows, x)
+
+
+def _outliers(matrix: Int8Matrix) -> list[tuple[jax.Array, Ref]]:
+    """Each column that is kept as floats: (its index, its values)."""
+    if matrix.outlier_columns is None or matrix.outliers is None:
+        return []
+    return [(matrix.outlier_columns[i], matrix.outliers.at[i]) for i in range(matrix.outliers.shape[0])]
+
+
+def _token_row(table: Ref, token: jax.Array, vocab_size: int) -> jax.Array:
+    if not isinstance(table, Int8Matrix):
+        return table_row(table, token, vocab_size, _EMBEDDING)
+    inside = jnp.clip(token, 0, vocab_size - 1)
+    row = table_row(table.codes, token, vocab_size, _EMBEDDING) * table.scales[inside]
+    columns = plgpu.broadcasted_iota(jnp.int32, row.shape, 1, layout=_EMBEDDING)
+    for column, values in _outliers(table):
+        row = jnp.where(columns == column, row + values[inside].astype(jnp.float32), row)
+    return row
 
 
 def _sum(parts: list[jax.Array]) -> jax.Array:

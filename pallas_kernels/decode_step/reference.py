@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.decode_attention.reference import decode_attention
+from pallas_kernels.decode_step.tiles import Tiles
 from pallas_kernels.decode_step.weights import DOWN, OUT, QKV, UP, Stack, Tables
 from pallas_kernels.embedding.reference import embed
 from pallas_kernels.linear.reference import linear
 from pallas_kernels.norm.reference import layer_norm
+from pallas_kernels.packed import dequantized
 
 
 class Step(NamedTuple):
@@ -36,15 +38,18 @@ def decode_step(
 ) -> Step:
     """token, lengths [B] and keys, values [L, B, H, T, D] -> the `Step`."""
     layers, batch, _, _, dim = keys.shape
-    dtype, width = stack.matrices.dtype, stack.matrices.shape[-1]
-    x = embed(token, lengths, tables.tokens, tables.positions, vocab_size=vocab_size)
+    dtype, width, squares = stack.dtype, stack.biases.shape[-1], stack.matrices
+    matrices = (
+        squares.dequantize().astype(dtype).reshape(layers, -1, width, width) if isinstance(squares, Tiles) else squares
+    )
+    x = embed(token, lengths, dequantized(tables.tokens, jnp.float32), tables.positions, vocab_size=vocab_size)
 
     def norm(x: jax.Array, index: int) -> jax.Array:
         scale, bias = stack.norms[index]
         return jnp.asarray(layer_norm(x, scale, bias, None, epsilon=epsilon, out_dtype=dtype))
 
     def dense(y: jax.Array, layer: int, first: int, end: int, gelu: bool = False) -> jax.Array:
-        weight, bias = stack.matrices[layer, first:end].reshape(-1, width), stack.biases[layer, first:end].reshape(-1)
+        weight, bias = matrices[layer, first:end].reshape(-1, width), stack.biases[layer, first:end].reshape(-1)
         return linear(y, weight, bias, None, gelu=gelu, out_dtype=x.dtype)
 
     for layer in range(layers):
@@ -56,6 +61,7 @@ def decode_step(
         hidden = dense(norm(x, 2 * layer + 1), layer, UP, DOWN, gelu=True).astype(dtype)
         for square, part in enumerate(jnp.split(hidden, DOWN - UP, axis=1), DOWN):
             x += dense(part, layer, square, square + 1)
-    logits = linear(norm(x, 2 * layers), tables.head, None, None, gelu=False, out_dtype=x.dtype)[:, :vocab_size]
+    head = dequantized(tables.head, dtype)
+    logits = linear(norm(x, 2 * layers), head, None, None, gelu=False, out_dtype=x.dtype)[:, :vocab_size]
     best, normaliser = jax.lax.argmax(logits, 1, jnp.int32), jax.nn.logsumexp(logits, 1)
     return Step(logits, normaliser, best, logits.max(1) - normaliser, jnp.array(False), keys, values)

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.decode_step.tiles import TILE
 from pallas_kernels.decode_step.weights import EXPANSION, SQUARES
 from pallas_kernels.mosaic import div, rem
 
-TILE = 64  # the head dim, and the width of a slot of the ring
 ROW_MULTIPLE = 256  # a warpgroup holds a row as 128 threads x 2 columns
 MOST_ROWS = 32
 
@@ -47,6 +47,7 @@ class Schedule:
     epsilon: float
     outputs: int  # of one matrix task
     splits: int  # the tasks that share one head's keys
+    keys_per_slot: int
 
     @property
     def width(self) -> int:
@@ -65,11 +66,6 @@ class Schedule:
     @property
     def vocab_tiles(self) -> int:
         return -(-self.vocab_size // self.outputs)
-
-    @property
-    def keys_per_slot(self) -> int:
-        """With their values, they fill about as much of a slot as a matrix does."""
-        return TILE if self.rows > 1 else 16 * max(self.heads // 4, 1)
 
     def _phases(self) -> tuple[dict[str, int], dict[str, int], dict[str, int]]:
         """The tasks in each phase: before the layers, of one layer, and after them."""

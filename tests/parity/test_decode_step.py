@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 from pallas_kernels.backend import on_hopper
-from pallas_kernels.decode_step import Stack, Tables, decode_step, exchange, kernel
+from pallas_kernels.decode_step import Layer, Stack, Tables, decode_step, exchange, kernel, stack
 from pallas_kernels.decode_step.schedule import Schedule
-from tests.parity.rule import KERNELS, LENGTHS, assert_parity, normal, random_cache
+from tests import hopper
+from tests.parity.packed import packed
+from tests.parity.rule import KERNELS, LENGTHS, assert_parity, assert_within_rule, normal, random_cache
 
 VOCAB = 200
 needs_gpu = pytest.mark.skipif(not on_hopper(), reason="the interpreter runs blocks one after another")
@@ -57,6 +59,40 @@ def test_one_row_of_an_odd_number_of_heads():
 @pytest.mark.parametrize("window", [None, 100])
 def test_ragged_rows(window):
     check(arguments([0, *LENGTHS], layers=1, heads=1, capacity=1024), window=window)
+
+
+def check_packed(kind, lengths, heads):
+    """The truth has the floats that the codes stand for, so it depends on neither the tiles nor their inverse."""
+    width, (_, tables, token, *cache, lengths) = 64 * heads, arguments(lengths, layers=1, heads=heads)
+    norm = normal(2, width, np.float32, 0.1) + 1, normal(3, width, np.float32, 0.1)
+    shapes = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
+    matrices = [packed(normal(seed, shape, np.float32, shape[1] ** -0.5), kind) for seed, shape in enumerate(shapes)]
+    *matrices, heads = *matrices, packed(np.nan_to_num(tables.head), "head")
+
+    def step(form, backend, dtype):
+        qkv, out, up, down = ((pair[form], normal(4, pair[1].shape[0], np.float32, 0.1)) for pair in matrices)
+        layers, head = [Layer(norm, qkv, out, norm, up, down)], heads[form]
+        stacked = jax.jit(stack)(layers, norm, [0.125], None if form else head)
+        given = Tables(head, tables.positions, head), token, *(part.astype(dtype) for part in cache), lengths
+        hopper.lowered_text(lambda: form or decode_step(stacked, *given, vocab_size=VOCAB, backend="pallas"))
+        result = decode_step(stacked, *given, vocab_size=VOCAB, backend=backend)
+        assert not result.timed_out
+        return result.logits, result.keys, result.values
+
+    got, plain, truth = step(0, KERNELS, np.float16), step(0, "reference", np.float16), step(1, "reference", np.float32)
+    jax.tree.map(functools.partial(assert_within_rule, kernel_dtype=np.float16), got, plain, truth)
+    np.testing.assert_allclose(plain[0], truth[0], atol=0.03)
+
+
+@pytest.mark.parametrize(("kind", "lengths", "heads"), [("int8", [70], 2), ("int4/128", [5, 96, 70], 1)])
+def test_packed_matrices(kind, lengths, heads):
+    check_packed(kind, lengths, heads)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("kind", "rows", "heads"), [("int4/64", 1, 25), ("int8", 20, 12)])
+def test_packed_matrices_in_several_slots(kind, rows, heads):
+    check_packed(kind, 90 - np.arange(rows), heads)
 
 
 def test_a_bad_token_or_a_full_cache_spoils_only_its_own_row():
