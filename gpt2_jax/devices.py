@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
@@ -62,6 +63,11 @@ def on_each(function: Callable[..., Any], mesh: Mesh | None, in_specs: Any, out_
     if mesh is None:
         return function
     return jax.shard_map(function, mesh=in_a_line(mesh), in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+
+def row_numbers(rows: int, mesh: Mesh | None) -> jax.Array:
+    """Inside `on_each`: where this device's `rows` rows are in the whole batch."""
+    return jnp.arange(rows) + (0 if mesh is None else rows * jax.lax.axis_index(AXIS))
 
 
 def to_host(tree: Any) -> Any:

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from gpt2_jax import saving, scoring
+from gpt2_jax import devices, saving, scoring
 from gpt2_jax.checkpoint import load_checkpoint
 from gpt2_jax.config import GPT2Config
 from gpt2_jax.decoding import batches
@@ -72,18 +73,23 @@ class LanguageModel:
     def config(self) -> GPT2Config:
         return self.model.config
 
-    def generate(self, prompts: str | Iterable[str], **options: Any) -> Any:
-        """A prompt gives a Completion, or with `num_return_sequences` a list. Many give a list of those, in order."""
-        results = list(self.generate_iter(prompts, **options))
+    def generate(self, prompts: str | Iterable[str], *, mesh: Mesh | None = None, **options: Any) -> Any:
+        """A prompt gives a Completion, or with `num_return_sequences` a list. Many give a list of those, in order.
+
+        The devices of a `mesh` share the prompts. Every process that has some of them makes the same call.
+        """
+        results = list(self.generate_iter(prompts, mesh=mesh, **options))
         return results[0] if isinstance(prompts, str) else results
 
-    def generate_iter(self, prompts: str | Iterable[str], **options: Any) -> Iterator[Completion | list[Completion]]:
+    def generate_iter(
+        self, prompts: str | Iterable[str], *, mesh: Mesh | None = None, **options: Any
+    ) -> Iterator[Completion | list[Completion]]:
         """`generate`, yielding each result once it and those before it are done. All prompts are checked first."""
         is_many = isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes)
         request, encoded = self._parse(list(prompts) if is_many else [prompts], options)
         return (
             completions if request.sampling.num_return_sequences else completions[0]
-            for completions in self._complete_in_order(request, encoded)
+            for completions in self._complete_in_order(request, encoded, mesh)
         )
 
     def stream(self, prompt: str, **options: Any) -> Stream:
@@ -91,13 +97,13 @@ class LanguageModel:
         request, (ids,) = self._parse([prompt], options)
         return Stream(self._engine, request, Job(0, 0, ids))
 
-    def score(self, text: str | Sequence[str], *, context: str | Sequence[str] = "") -> Any:
+    def score(self, text: str | Sequence[str], *, context: str | Sequence[str] = "", mesh: Mesh | None = None) -> Any:
         """The Score of `text` after `context`, or after BOS if that is empty. Lists give a list."""
-        return scoring.score(self.model, self.tokenizer, text, context=context)
+        return scoring.score(self.model, self.tokenizer, text, context=context, mesh=mesh)
 
-    def perplexity(self, text: str, *, stride: int | None = None) -> float:
+    def perplexity(self, text: str, *, stride: int | None = None, mesh: Mesh | None = None) -> float:
         """The perplexity of a text of any length, in windows `stride` tokens apart. None is the context length."""
-        return scoring.perplexity(self.model, self.tokenizer, text, stride=stride)
+        return scoring.perplexity(self.model, self.tokenizer, text, stride=stride, mesh=mesh)
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes a folder that `load` and transformers both open. A model that is there stays, unless `overwrite`."""
@@ -107,27 +113,31 @@ class LanguageModel:
         request = Request.parse(self.config, self.tokenizer, len(prompts), options)
         return request, encode_prompts(self.config, self.tokenizer, prompts, request.max_new_tokens)
 
-    def _complete_in_order(self, request: Request, prompts: Sequence[np.ndarray]) -> Iterator[list[Completion]]:
+    def _complete_in_order(
+        self, request: Request, prompts: Sequence[np.ndarray], mesh: Mesh | None
+    ) -> Iterator[list[Completion]]:
         returned = request.sampling.returned
         samples = returned if request.sampling.beams == 1 else 1  # a beam search is one job with several results
-        span = max(batches.sorting_span() // samples, 1)
+        span = max(batches.sorting_span() * devices.count(mesh) // samples, 1)
         done: dict[tuple[int, int], Completion] = {}
         bar = _progress_bar(len(prompts) * samples) if len(prompts) > 1 and sys.stderr.isatty() else None
         for due in range(0, len(prompts), span):
             indices = range(due, min(due + span, len(prompts)))
             jobs = [Job(index, sample, prompts[index]) for index in indices for sample in range(samples)]
-            for batch in batches.group(self.model, request, jobs):
+            for batch in batches.group(self.model, request, jobs, devices.count(mesh)):
                 with bar or contextlib.nullcontext():  # off the screen whenever the caller runs, and may print
-                    done |= self._complete(request, batch, returned // samples)
+                    done |= self._complete(request, batch, returned // samples, mesh)
                     if bar:
                         bar.advance(bar.task_ids[0], len(batch))
                 while all((due, sample) in done for sample in range(returned)):
                     yield [done.pop((due, sample)) for sample in range(returned)]
                     due += 1
 
-    def _complete(self, request: Request, jobs: Sequence[Job], each: int) -> dict[tuple[int, int], Completion]:
+    def _complete(
+        self, request: Request, jobs: Sequence[Job], each: int, mesh: Mesh | None
+    ) -> dict[tuple[int, int], Completion]:
         """Runs one batch of jobs with `each` results. Returns them by (prompt, sample)."""
-        output, done = self._engine.complete(request, jobs), {}
+        output, done = self._engine.complete(request, jobs, mesh), {}
         for row in range(len(jobs) * each):
             job, rank = jobs[row // each], row % each
             transcriber = Transcriber(self.tokenizer, request.stop_strings, bool(request.sampling.top_logprobs))

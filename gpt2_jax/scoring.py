@@ -1,6 +1,7 @@
 """How likely the model finds a given text: token by token, or as perplexity."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -8,9 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 import pallas_kernels as ops
+from gpt2_jax import devices
 from gpt2_jax.inputs import check_ids, power_of_two, token_batch
 from gpt2_jax.model import GPT2
 from pallas_kernels.backend import Preferred, default_device
@@ -40,17 +43,26 @@ class _Window(NamedTuple):
     scored: int
 
 
-def score_tokens(model: GPT2, tokens: ArrayLike, lengths: ArrayLike | None = None) -> tuple[jax.Array, jax.Array]:
+def score_tokens(
+    model: GPT2, tokens: ArrayLike, lengths: ArrayLike | None = None, *, mesh: Mesh | None = None
+) -> tuple[jax.Array, jax.Array]:
     """Scores tokens [B, T], right-padded to `lengths`, in one compiled program.
 
     Returns (float32 logprobs, is_greedy), both [B, T - 1]: column t is for token t + 1, given those before it.
-    Padding gives 0 and True, so a row's `sum` and `all` need no mask.
+    Padding gives 0 and True, so a row's `sum` and `all` need no mask. The devices of a `mesh` share the rows.
     """
-    return _score_tokens(model, *token_batch(model.config, tokens, lengths))
+    batch = token_batch(model.config, tokens, lengths)
+    devices.check_divides(mesh, len(batch[0]))
+    return _score_tokens(devices.put(model, mesh, devices.WHOLE), *devices.put(batch, mesh, devices.BY_ROWS), mesh)
 
 
-@jax.jit
-def _score_tokens(model: GPT2, tokens: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
+@functools.partial(jax.jit, static_argnames="mesh")
+def _score_tokens(model: GPT2, tokens: jax.Array, lengths: jax.Array, mesh: Mesh | None) -> tuple[jax.Array, jax.Array]:
+    rows = devices.BY_ROWS
+    return devices.on_each(_score_rows, mesh, (devices.WHOLE, rows, rows), rows)(model, tokens, lengths)
+
+
+def _score_rows(model: GPT2, tokens: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
     # The last position has no target, but scoring it anyway is cheaper than copying the hidden states without it.
     logprobs, is_greedy = ops.token_logprobs(
         *(model.hidden_states(tokens, lengths), model.head, jnp.roll(tokens, -1, axis=1)),
@@ -62,7 +74,12 @@ def _score_tokens(model: GPT2, tokens: jax.Array, lengths: jax.Array) -> tuple[j
 
 
 def score(
-    model: GPT2, tokenizer: "Tokenizer", text: str | Sequence[str], *, context: str | Sequence[str] = ""
+    model: GPT2,
+    tokenizer: "Tokenizer",
+    text: str | Sequence[str],
+    *,
+    context: str | Sequence[str] = "",
+    mesh: Mesh | None = None,
 ) -> Score | list[Score]:
     """Scores `text` as the continuation of `context`. The two are encoded separately, and no context means BOS.
 
@@ -72,7 +89,7 @@ def score(
     pairs = _paired(context, text)
     encoded = [(_context_ids(model, tokenizer, before), _encode(model, tokenizer, after)) for before, after in pairs]
     plans = [list(_trailing_windows(before, ids, model.config.n_positions)) for before, ids in encoded]
-    results = iter(_run(model, [window for plan in plans for window in plan]))
+    results = iter(_run(model, [window for plan in plans for window in plan], mesh))
     scores = []
     for (_, ids), plan in zip(encoded, plans, strict=True):
         parts = [next(results) for _ in plan]
@@ -81,7 +98,9 @@ def score(
     return scores[0] if isinstance(text, str) and isinstance(context, str) else scores
 
 
-def perplexity(model: GPT2, tokenizer: "Tokenizer", text: str, *, stride: int | None = None) -> float:
+def perplexity(
+    model: GPT2, tokenizer: "Tokenizer", text: str, *, stride: int | None = None, mesh: Mesh | None = None
+) -> float:
     """exp of the mean negative log-probability of the text's tokens, with no BOS added.
 
     Windows as long as the model's context start every `stride` tokens; None is that length. A window scores the tokens
@@ -94,7 +113,7 @@ def perplexity(model: GPT2, tokenizer: "Tokenizer", text: str, *, stride: int | 
     ids = _encode(model, tokenizer, text)
     if len(ids) < 2:
         raise ValueError(f"perplexity needs a text of at least 2 tokens, got {len(ids)}: pass a longer one")
-    parts = [logprobs for logprobs, _ in _run(model, list(_strided_windows(ids, size, stride)))]
+    parts = [logprobs for logprobs, _ in _run(model, list(_strided_windows(ids, size, stride)), mesh)]
     return math.exp(-np.concatenate(parts).mean(dtype=np.float64))
 
 
@@ -146,22 +165,23 @@ def _strided_windows(ids: np.ndarray, size: int, stride: int) -> Iterator[_Windo
         done = end
 
 
-def _run(model: GPT2, windows: Sequence[_Window]) -> list[tuple[np.ndarray, bool]]:
+def _run(model: GPT2, windows: Sequence[_Window], mesh: Mesh | None) -> list[tuple[np.ndarray, bool]]:
     """For each window, in order: its scored tokens' logprobs, and whether all of them were the likeliest."""
     budget = _CPU_BATCH_TOKENS if default_device().platform == "cpu" else _ACCELERATOR_BATCH_TOKENS
     longest_first = sorted(range(len(windows)), key=lambda index: -len(windows[index].ids))
+    model, count = devices.put(model, mesh, devices.WHOLE), devices.count(mesh)
     results, done = {}, 0
     while done < len(windows):
-        # Both sides of a batch are powers of two, so that few shapes ever compile.
+        # Both sides of a device's batch are powers of two, so that few shapes ever compile.
         longest = len(windows[longest_first[done]].ids)
         width = min(max(power_of_two(longest), _NARROWEST_BATCH), model.config.n_positions)
-        rows = min(max(budget // width, 1), power_of_two(len(windows)))
+        rows = count * min(max(budget // width, 1), power_of_two(-(-len(windows) // count)))
         batch = longest_first[done : done + rows]
         tokens, lengths = np.zeros((rows, width), np.int32), np.zeros(rows, np.int32)
         for row, index in enumerate(batch):
             lengths[row] = len(windows[index].ids)
             tokens[row, : lengths[row]] = windows[index].ids
-        logprobs, is_greedy = jax.device_get(score_tokens(model, tokens, lengths))
+        logprobs, is_greedy = devices.to_host(score_tokens(model, tokens, lengths, mesh=mesh))
         for row, index in enumerate(batch):
             scored = slice(lengths[row] - 1 - windows[index].scored, lengths[row] - 1)
             results[index] = logprobs[row, scored].copy(), bool(is_greedy[row, scored].all())

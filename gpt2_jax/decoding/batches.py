@@ -8,7 +8,7 @@ import numpy as np
 from gpt2_jax.config import GPT2Config
 from gpt2_jax.decoding.loop import platform
 from gpt2_jax.decoding.request import Request
-from gpt2_jax.decoding.sampling import PAD, Sampling
+from gpt2_jax.decoding.sampling import PAD
 from gpt2_jax.inputs import power_of_two
 from gpt2_jax.model import GPT2
 from pallas_kernels.backend import default_device
@@ -38,7 +38,7 @@ class Job(NamedTuple):
 class Batch(NamedTuple):
     """What the first decoding step needs besides logits. Rows past the jobs are padding, and end at once."""
 
-    sampling: Sampling
+    sampling: Any
     history: Any  # [B, capacity], newest first
     limit: Any  # [B]
     seeds: Any  # uint32 [B, 4]: the seed's two halves, the prompt's number and the sample's
@@ -49,12 +49,12 @@ def sorting_span() -> int:
     return _SIZES[platform()].most_rows * _BATCHES_PER_SORT
 
 
-def group(model: GPT2, request: Request, jobs: Sequence[Job]) -> Iterator[list[Job]]:
-    """Batches of similar lengths, each within the memory budget, with the earliest prompts' batches first."""
+def group(model: GPT2, request: Request, jobs: Sequence[Job], devices: int = 1) -> Iterator[list[Job]]:
+    """Batches of similar lengths, each within the devices' memory budget, with the earliest prompts' batches first."""
     waiting = sorted(jobs, key=lambda job: len(job.ids))
     batches = []
     while waiting:
-        rows = _most_rows(model, request, len(waiting[-1].ids))
+        rows = devices * _most_rows(model, request, len(waiting[-1].ids))
         batches.append(waiting[-rows:])
         del waiting[-rows:]
     yield from sorted(batches, key=lambda batch: min(job.prompt for job in batch))

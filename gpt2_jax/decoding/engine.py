@@ -2,7 +2,7 @@
 
 It cuts `generate` into three programs, dispatched back to back with nothing read between them: the prefill, which does
 not depend on the options; the first token; and the loop, which does not depend on the prompt's length. So a call that
-is new in one respect compiles only one of the two that hold the model.
+is new in one respect compiles only one of the two that hold the model. On a mesh, the three are one program.
 """
 
 import dataclasses
@@ -13,8 +13,9 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 
-from gpt2_jax import persistent
+from gpt2_jax import devices, persistent
 from gpt2_jax.cache import KVCache
 from gpt2_jax.config import GPT2Config
 from gpt2_jax.decoding import batches, beams, loop
@@ -78,8 +79,10 @@ class Engine:
         self._structure = _Structure(model)
         self._variables = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, nnx.Variable))
 
-    def complete(self, request: Request, jobs: Sequence[Job]) -> Output:
+    def complete(self, request: Request, jobs: Sequence[Job], mesh: Mesh | None = None) -> Output:
         """Runs the jobs to their end. The result is on the host, with a row for each sequence returned."""
+        if mesh is not None:
+            return self._complete_on(mesh, request, jobs)
         if request.sampling.beams == 1:
             return jax.device_get(self.start(request, jobs).run())
         model = self._flat_model()
@@ -94,6 +97,17 @@ class Engine:
         plan, rows = _first_token(self.model.config, self.model.backend, batch, stop_strings, logits, cache.lengths)
         return Decoding(model, persistent.stack_for(self.model, len(logits), cache), plan, rows, cache)
 
+    def _complete_on(self, mesh: Mesh, request: Request, jobs: Sequence[Job]) -> Output:
+        count, longest = devices.count(mesh), max(len(job.ids) for job in jobs)
+        each = power_of_two(-(-len(jobs) // count))
+        capacity = batches.capacity(self.model.config, request, each, longest)
+        prompts = batches.pad_prompts([job.ids for job in jobs], count * each, capacity)
+        batch = batches.describe(request, jobs, count * each, capacity)
+        stack = persistent.stack_for(self.model, each * request.sampling.beams, None)
+        whole = devices.put((self._flat_model(), stack, batch.sampling, self._stops(request)), mesh, devices.WHOLE)
+        shared = devices.put((*prompts, batch._replace(sampling=None)), mesh, devices.BY_ROWS)
+        return devices.to_host(_complete_on_each(whole, shared, mesh))
+
     def _prefill(
         self, model: FlatModel, request: Request, jobs: Sequence[Job], cache: KVCache | None, cached: int
     ) -> tuple[Batch, StopStrings | None, jax.Array, KVCache]:
@@ -104,8 +118,10 @@ class Engine:
             logits, filled = _fill_new(model, tokens, lengths, capacity)
         else:
             logits, filled = _fill_from(model, tokens, lengths, cache, np.full(rows, cached, np.int32))
-        stops = StopStrings(self._spelling, pack_newest_first(request.stop_strings)) if request.stop_strings else None
-        return batches.describe(request, jobs, rows, capacity), stops, logits, filled
+        return batches.describe(request, jobs, rows, capacity), self._stops(request), logits, filled
+
+    def _stops(self, request: Request) -> StopStrings | None:
+        return StopStrings(self._spelling, pack_newest_first(request.stop_strings)) if request.stop_strings else None
 
     def _flat_model(self) -> FlatModel:
         # Read on each call, so that parameters updated in place take effect.
@@ -161,3 +177,19 @@ def _search(
 ) -> Output:
     model = flat.build()
     return beams.search(model, stack, *_prepare(model.config, batch, stop_strings, cache.lengths), logits, cache)[0]
+
+
+@functools.partial(jax.jit, static_argnames="mesh")
+def _complete_on_each(whole: Any, shared: Any, mesh: Mesh) -> Output:
+    """Each device decodes its own rows to their end, and never waits for another."""
+
+    def own_rows(whole: Any, shared: Any) -> Output:
+        (flat, stack, sampling, stop_strings), (tokens, lengths, batch) = whole, shared
+        model, batch = flat.build(), batch._replace(sampling=sampling.take(devices.row_numbers(len(tokens), mesh)))
+        logits, cache = _fill_new(flat, tokens, lengths, batch.history.shape[1])
+        if sampling.beams > 1:
+            return _search(flat, stack, batch, stop_strings, logits, cache)
+        plan, rows = _first_token(model.config, model.backend, batch, stop_strings, logits, cache.lengths)
+        return loop.run(model, stack, plan, rows, cache)[0].output
+
+    return devices.on_each(own_rows, mesh, (devices.WHOLE, devices.BY_ROWS), devices.BY_ROWS)(whole, shared)

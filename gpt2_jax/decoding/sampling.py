@@ -135,7 +135,7 @@ class Sampling:
                 f"num_return_sequences={self.returned} needs sampling, or num_beams of at least {self.returned}"
             )
 
-    def take(self, rows: np.ndarray) -> Self:
+    def take(self, rows: np.ndarray | jax.Array) -> Self:
         """The options of a batch whose row i is this one's row `rows[i]`."""
         return self._unchecked(vars(self) | {name: value[rows] for name, value in self._per_row().items()})
 
