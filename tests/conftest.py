@@ -11,6 +11,7 @@ import pytest
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # On a GPU, XLA spends a minute or more choosing a kernel for the float32 matmuls of each new reference.
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0")
+jax.config.update("jax_num_cpu_devices", 4)  # for the tests that take a mesh
 
 GOLDEN = pathlib.Path(__file__).parent / "golden"
 

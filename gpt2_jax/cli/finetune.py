@@ -64,7 +64,7 @@ def finetune(
             raise ValueError(f"{path} is a folder: pass each file with a flag of its own, or use JSON Lines")
         if path != reading.STDIN and not path.exists():
             raise FileNotFoundError(f"there is no file {path}: check its name")
-    mesh = _connect(cluster)
+    mesh = connect(cluster)
 
     import jax
 
@@ -92,7 +92,7 @@ def finetune(
             _print_sample(loading | {"model": folder.path, "revision": None, "dtype": options["dtype"]})
 
 
-def _connect(cluster: Options) -> "Mesh | None":
+def connect(cluster: Options) -> "Mesh | None":
     """Hosts must find one another before JAX first looks for its devices."""
     import jax
 

@@ -50,7 +50,7 @@ class Loop:
         self._saved_step = first
         options = {"accumulate": recipe.accumulate, "dropout": recipe.dropout, "remat": recipe.remat}
         program = compile_step(optimizer, **options, mesh=self._mesh).lower(state, self._batch(first)).compile()
-        memory.check_fits(program, state)
+        memory.check_fits(program, list(state.step.sharding.addressable_devices))
         if not first:
             self._validate(0, state)
 

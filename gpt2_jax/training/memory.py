@@ -5,8 +5,6 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from gpt2_jax.training.state import TrainState
-
 _REMEDY = (
     "raise accumulate, which runs the same batch in parts, or turn on remat; or lower batch_size or sequence_length, or"
     " use a smaller model"
@@ -24,11 +22,11 @@ def peak_bytes(program: Any) -> int:
     return held + sizes.temp_size_in_bytes
 
 
-def check_fits(program: Any, state: TrainState) -> None:
+def check_fits(program: Any, local_devices: list[Any]) -> None:
     """A GPU refuses what it cannot hold. A CPU takes it, and the system then kills the process without a word."""
-    shards = state.step.addressable_shards
-    if shards[0].device.platform == "cpu" and os.name == "posix":
-        needed, total = len(shards) * peak_bytes(program), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if local_devices[0].platform == "cpu" and os.name == "posix":
+        needed = len(local_devices) * peak_bytes(program)
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         if needed > total:
             raise OutOfMemoryError(
                 f"out of memory: a step needs {needed / 1e9:,.1f} GB, and this machine has {total / 1e9:,.1f}:"

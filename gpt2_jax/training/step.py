@@ -19,8 +19,9 @@ from gpt2_jax.model import GPT2
 from gpt2_jax.training.state import TrainState, share
 from pallas_kernels.backend import Preferred
 
-# cuBLAS runs these matmuls as fast as XLA's own kernels, which take long to choose among.
-COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+# Timing the candidates for each matmul would be most of the compilation, and the next run might choose others, which
+# round differently. cuBLAS's own choices are as fast.
+COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 
 class Batch(NamedTuple):

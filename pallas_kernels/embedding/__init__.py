@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.backend import Backend, choose
 from pallas_kernels.dispatch import dispatch
-from pallas_kernels.embedding import kernel, reference
+from pallas_kernels.embedding import gradient, kernel, reference
 
 
 def embed(
@@ -39,7 +39,7 @@ def embed(
         raise ValueError(f"vocab_size must be from 1 to the table's {rows} rows, got {vocab_size}")
     return dispatch(
         choose("embed", backend, unsupported=kernel.unsupported(tokens, token_table, position_table)),
-        kernel.embed,
+        gradient.EMBED,
         reference.embed,
         *(tokens.astype(jnp.int32), positions.astype(jnp.int32), token_table, position_table),
         vocab_size=vocab_size or rows,

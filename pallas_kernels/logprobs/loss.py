@@ -21,7 +21,7 @@ from pallas_kernels.mosaic import pad_to_multiples
 _SCALE = 2.0**14
 # Each chunk adds to the whole of the head's gradient, so chunks should be large. The kernel's logits take 2 bytes each,
 # and the reference's about 10.
-LOGITS_AT_ONCE = {"kernel": 1 << 30, "accelerator": 1 << 27, "cpu": 1 << 25}
+LOGITS_AT_ONCE = {"kernel": 1 << 29, "accelerator": 1 << 27, "cpu": 1 << 25}
 
 
 def _loss(token_logprobs: Callable[..., Any], *arrays: jax.Array, **options: Any) -> jax.Array:
