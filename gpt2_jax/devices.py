@@ -19,6 +19,8 @@ def in_a_line(mesh: Mesh) -> Mesh:
     """The same devices along one axis, whatever the names and types of the caller's axes."""
     if not isinstance(mesh, Mesh):
         raise ValueError(f"mesh must be a jax.sharding.Mesh, such as jax.make_mesh((4,), ('data',)), got {mesh!r}")
+    if jax.sharding.get_abstract_mesh().axis_names not in ((), (AXIS,)):
+        raise ValueError("mesh= lays its devices out along an axis of its own: make the call outside jax.set_mesh")
     return Mesh(mesh.devices.reshape(-1), (AXIS,))
 
 
@@ -49,9 +51,8 @@ def put(tree: Any, mesh: Mesh | None, spec: Any) -> Any:
     target = sharding(mesh, spec)
 
     def place(array: Any) -> Any:
-        if isinstance(array, jax.core.Tracer):
-            return array
-        if isinstance(array, jax.Array) and array.sharding.device_set == target.device_set:
+        is_traced = isinstance(array, jax.core.Tracer)
+        if is_traced or (isinstance(array, jax.Array) and array.sharding.device_set == target.device_set):
             return jax.device_put(array, target)
         return jax.make_array_from_callback(array.shape, target, lambda index: array if spec == WHOLE else array[index])
 

@@ -56,6 +56,7 @@ def _documents(path: Path, field: str | None) -> Iterator[corpus.Document]:
         yield _without_empty_ends(_lines(path))
         return
     for number, line in enumerate(_lines(path), start=1):
+        line = line.removeprefix("\ufeff")  # Files that were joined each bring their BOM.
         try:
             text = reading.json_field(line.rstrip("\n"), field or "text") if line.strip() else ""
             if found := _SURROGATE.search(text):

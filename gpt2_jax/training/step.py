@@ -73,6 +73,7 @@ def train_step(
       mesh: share the batch's rows, and the optimizer's work, among these devices.
     """
     _check(state, batch, accumulate, dropout, mesh)
+    batch = devices.put(batch, mesh, devices.BY_ROWS)
     tokens = jnp.maximum(batch.predicted().sum(), 1)
     # Each part's gradient is about that of its own mean loss, so one scale suits any number of parts and devices.
     factor = state.loss_scale.value * (accumulate * devices.count(mesh)) / tokens
@@ -113,7 +114,7 @@ def evaluate(
         return sums if mesh is None else lax.psum(sums, devices.AXIS)
 
     run = devices.on_each(own_rows, mesh, (devices.WHOLE, devices.BY_ROWS), devices.WHOLE)
-    return run(state.blueprint.build(state.parameters), batch)
+    return run(state.blueprint.build(state.parameters), devices.put(batch, mesh, devices.BY_ROWS))
 
 
 def _parts(batch: Batch, count: int) -> Batch:

@@ -64,8 +64,7 @@ def test_each_device_has_a_share_of_the_optimizers_state(lm, mesh):
     optimizer = training.adamw(1e-3)
     state = training.TrainState.create(lm.model, optimizer, mesh=mesh)
     batch = training.Batch(jax.device_put(TOKENS, jax.NamedSharding(mesh, jax.P(mesh.axis_names))))
-    with jax.set_mesh(mesh):
-        state, _ = training.compile_step(optimizer, mesh=mesh, dropout=0.1)(state, batch)
+    state, _ = training.compile_step(optimizer, mesh=mesh, dropout=0.1)(state, batch)
     moments = state.optimizer_state[1][0].mu
     assert moments["wte"].addressable_data(0).shape == (384 // 4, 32)
     assert state.parameters["wte"].is_fully_replicated and moments["h.0.mlp.c_fc.bias"].is_fully_replicated
@@ -95,3 +94,5 @@ def test_a_batch_that_the_devices_do_not_divide(lm, mesh):
     ):
         with pytest.raises(ValueError, match="3 rows cannot be shared equally by 4 devices: use a multiple of 4"):
             call()
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match=r"outside jax\.set_mesh"):
+        lm.generate("the", max_new_tokens=4, mesh=mesh)

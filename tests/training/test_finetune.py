@@ -17,7 +17,7 @@ def test_it_learns_to_end_a_document_and_leaves_the_model_that_came_in(capsys):
     lm, records = small_lm(dtype="float16"), []
     options = dict(steps=60, learning_rate=2e-2, validate_every=30, from_scratch=True, separate_documents=True)
     tuned = gpt2_jax.finetune(lm, DOCUMENTS, **SHAPE, **options, on_metrics=records.append)
-    completion = tuned.generate("<|endoftext|>the fox")
+    completion = tuned.generate("<|endoftext|>the fox", max_new_tokens=16)
     assert (completion.text, completion.finish_reason) == (" sat on the mat", "eos")
     assert {array.dtype for array in jax.tree.leaves(tuned.model)} == {np.dtype("float32")}
     assert_same_weights(lm, small_lm(dtype="float16"))
