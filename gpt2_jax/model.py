@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -50,9 +51,9 @@ class LayerNorm(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(config.n_embd, jnp.float32))
         self.epsilon, self.out_dtype, self.backend = config.layer_norm_epsilon, out_dtype, backend
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        scale, bias = self.weight[...], self.bias[...]
-        return ops.layer_norm(x, scale, bias, epsilon=self.epsilon, out_dtype=self.out_dtype, backend=self.backend)
+    def __call__(self, x: jax.Array, *, pass_through: bool = False) -> Any:
+        options: dict[str, Any] = {"epsilon": self.epsilon, "out_dtype": self.out_dtype, "backend": self.backend}
+        return ops.layer_norm(x, self.weight[...], self.bias[...], pass_through=pass_through, **options)
 
 
 class Block(nnx.Module):
@@ -73,10 +74,12 @@ class Block(nnx.Module):
         )
 
     def __call__(self, x: jax.Array, attend: Attend, dropout: Dropout = NO_DROPOUT) -> jax.Array:
-        qkv = self.attn.c_attn(self.ln_1(x))
+        normed, x = self.ln_1(x, pass_through=True)
+        qkv = self.attn.c_attn(normed)
         mixed = attend(qkv.reshape(*x.shape[:2], -1, self.head_dim))
         x = _add(x, self.attn.c_proj, mixed.reshape(x.shape), dropout.at(0))
-        hidden = self.mlp.c_fc(self.ln_2(x), gelu=self.activation is None)
+        normed, x = self.ln_2(x, pass_through=True)
+        hidden = self.mlp.c_fc(normed, gelu=self.activation is None)
         if self.activation:
             hidden = self.activation(hidden.astype(jnp.float32)).astype(hidden.dtype)
         return _add(x, self.mlp.c_proj, hidden, dropout.at(1))
