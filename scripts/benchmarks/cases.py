@@ -7,9 +7,10 @@ from scripts.benchmarks import attention_cases
 from scripts.benchmarks.timing import Case
 
 PROMPT, STEPS = 128, 256
-SCORED = (32, 1024)
+SCORED = TRAINED = (32, 1024)
 CPU_PROMPT, CPU_NEW = 32, 64
 OURS, FLOOR, COPY = "gpt2-jax", "floor", "copy"
+TRAINING = "train 124M, a step of {} x {}".format(*TRAINED)
 
 DECODING = [("1558M", 1), ("124M", 256), ("124M", 32), ("124M", 8), ("124M", 1)]  # the largest first
 NORMS = [(131072, 768), (65536, 1600)]
@@ -67,6 +68,8 @@ def on_a_gpu() -> list[Case]:
         cases.append(Case(workload, peer, f"jax_peers.{function}", arguments))
 
     against("XLA + cuDNN", "score {} x {}".format(*SCORED), "score")
+    for who, builder in ((OURS, "training.step"), ("torch.compile", "torch_training.step")):
+        cases.append(Case(TRAINING, who, builder, TRAINED))
     cases += attention_cases.every(OURS)
     for shape in NORMS:
         against("XLA", "layer norm {} x {}".format(*shape), "layer_norm", shape)
@@ -82,8 +85,8 @@ def on_a_gpu() -> list[Case]:
 
 
 def rounds(chosen: list[Case]) -> list[list[Case]]:
-    """The cases that are built together. The two largest workloads would not fit on the card beside the rest."""
-    large = [decoding(*row) for row in DECODING[:2]]
+    """The cases that are built together. The largest workloads would not fit on the card beside the rest."""
+    large = [*(decoding(*row) for row in DECODING[:2]), TRAINING]
     groups = [[case for case in chosen if case.workload == workload] for workload in large]
     return list(filter(None, [*groups, [case for case in chosen if case.workload not in large]]))
 
