@@ -75,7 +75,8 @@ def test_a_file_is_tokenized_once_until_it_changes_and_ids_are_mapped(lm, tmp_pa
         patch.delattr(corpus.corpus, "tokenize")
         assert read(text).tolist() == first
     text.write_text("the other cat")
-    assert (second := read(text).tolist()) != first
+    second = read(text).tolist()
+    assert second != first
     (kept,) = (tmp_path / "kept").iterdir()
     np.save(tmp_path / "ids.npy", second)
     for path in (kept, tmp_path / "ids.npy"):
