@@ -30,10 +30,11 @@ class Blueprint:
     dtype: np.dtype
     backend: str
     window: int | None
+    cache_dtype: np.dtype | None
 
     @classmethod
     def of(cls, model: GPT2) -> "Blueprint":
-        return cls(model.config, model.dtype, model.backend, model.window)
+        return cls(model.config, model.dtype, model.backend, model.window, model.cache_dtype)
 
     def build(self, values: Mapping[str, Any]) -> GPT2:
         """The model with these parameters, each cast to the dtype that it has there."""

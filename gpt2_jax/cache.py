@@ -1,21 +1,45 @@
 """The KV cache: an immutable pytree of every layer's keys and values."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from gpt2_jax.dtypes import check_dtype
+from gpt2_jax.dtypes import BITS, check_cache_dtype
 from gpt2_jax.inputs import concrete
 from gpt2_jax.model import GPT2
+from pallas_kernels.decode_attention.quantized import Cache, QuantizedCache
 
 
 def _slots(max_length: int) -> int:
     """A swizzled TMA moves 8 rows at a time."""
     return -(-max_length // 8) * 8
+
+
+def default_dtype(model: GPT2) -> np.dtype:
+    return model.dtype if model.cache_dtype is None else model.cache_dtype
+
+
+def bytes_per_token(model: GPT2) -> int:
+    """Of the keys and values in every layer. A quantised vector has four bytes of range beside its codes."""
+    config, dtype = model.config, default_dtype(model)
+    vector = config.head_dim * BITS[dtype.name] // 8 + 4 if dtype.name in BITS else config.head_dim * dtype.itemsize
+    return 2 * config.n_layer * config.n_head * vector
+
+
+def as_floats(cache: Cache, layer: int, dtype: DTypeLike) -> jax.Array:
+    """One layer [B, heads, slots, dim]. If it is quantised, it is given in `dtype`."""
+    part = jax.tree.map(lambda array: array[layer], cache)
+    return part.dequantize(dtype) if isinstance(part, QuantizedCache) else part
+
+
+def written(cache: Cache, slots: tuple[Any, ...], new: jax.Array) -> Cache:
+    """The cache with vectors [..., dim] at `slots`, an index into its other axes. Those out of range are dropped."""
+    rounded = QuantizedCache.of(new, bits=cache.bits) if isinstance(cache, QuantizedCache) else new.astype(cache.dtype)
+    return jax.tree.map(lambda old, part: old.at[slots].set(part, mode="drop"), cache, rounded)
 
 
 @jax.tree_util.register_dataclass
@@ -26,8 +50,8 @@ class KVCache:
     The layers share one array, so that a kernel can index them, and each head's keys are contiguous.
     """
 
-    keys: jax.Array  # [layers, B, heads, max_length rounded up, dim]
-    values: jax.Array
+    keys: Cache  # [layers, B, heads, max_length rounded up, dim]
+    values: Cache
     lengths: jax.Array  # [B]: the tokens that each row holds. Later slots may hold anything.
     max_length: int = dataclasses.field(metadata={"static": True})
 
@@ -35,7 +59,7 @@ class KVCache:
     def create(
         cls, model: GPT2, batch_size: int, max_length: int | None = None, dtype: DTypeLike | None = None
     ) -> Self:
-        """An empty cache, by default as long as the model's context and in the model's dtype."""
+        """An empty cache, by default as long as the model's context and in the model's `cache_dtype`."""
         config = model.config
         if max_length is None:
             max_length = config.n_positions
@@ -44,8 +68,16 @@ class KVCache:
         if not 1 <= max_length <= config.n_positions:
             raise ValueError(f"max_length must be from 1 to the context of {config.n_positions}, got {max_length}")
         shape = (config.n_layer, batch_size, config.n_head, _slots(max_length), config.head_dim)
-        dtype = model.dtype if dtype is None else check_dtype(dtype)
-        return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.zeros(batch_size, jnp.int32), max_length)
+        dtype = default_dtype(model) if dtype is None else check_cache_dtype(dtype)
+        keys, values = (
+            QuantizedCache.zeros(shape, bits=BITS[dtype.name]) if dtype.name in BITS else jnp.zeros(shape, dtype)
+            for _ in range(2)
+        )
+        return cls(keys, values, jnp.zeros(batch_size, jnp.int32), max_length)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return jnp.dtype(f"int{self.keys.bits}") if isinstance(self.keys, QuantizedCache) else self.keys.dtype
 
     def next_slots(self) -> jax.Array:
         """Where each row's next token goes. For a full row that is past the arrays' end, which the kernels refuse."""
@@ -54,7 +86,7 @@ class KVCache:
             self.lengths if slots == self.max_length else jnp.where(self.lengths < self.max_length, self.lengths, slots)
         )
 
-    def holding(self, keys: jax.Array, values: jax.Array, lengths: jax.Array) -> Self:
+    def holding(self, keys: Cache, values: Cache, lengths: jax.Array) -> Self:
         return type(self)(keys, values, lengths, self.max_length)
 
     def with_lengths(self, lengths: jax.Array) -> Self:
@@ -63,7 +95,8 @@ class KVCache:
 
     def take_rows(self, rows: jax.Array) -> Self:
         """A cache whose row i is this one's row `rows[i]`."""
-        return self.holding(self.keys[:, rows], self.values[:, rows], self.lengths[rows])
+        keys, values = jax.tree.map(lambda array: array[:, rows], (self.keys, self.values))
+        return self.holding(keys, values, self.lengths[rows])
 
     def check_fits(self, model: GPT2, batch_size: int, added: ArrayLike) -> None:
         """Raises ValueError unless the cache is for this model and batch, with room for `added` tokens a row."""

@@ -1,5 +1,7 @@
 """Which dtype each part of the model is stored and multiplied in. docs/architecture.md gives the reasons."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
@@ -7,12 +9,21 @@ from jax.typing import DTypeLike
 from pallas_kernels.backend import default_device
 
 _NAMES = ("float16", "bfloat16", "float32")
+BITS = {"int8": 8, "int4": 4}
 
 
 def check_dtype(dtype: DTypeLike) -> np.dtype:
+    return _one_of(_NAMES, dtype, "dtype")
+
+
+def check_cache_dtype(dtype: DTypeLike) -> np.dtype:
+    return _one_of((*_NAMES, *BITS), dtype, "the cache's dtype")
+
+
+def _one_of(names: Sequence[str], dtype: DTypeLike, what: str) -> np.dtype:
     name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
-    if name not in _NAMES:
-        raise ValueError(f"dtype must be one of {', '.join(_NAMES)}, got {name!r}")
+    if name not in names:
+        raise ValueError(f"{what} must be one of {', '.join(names)}, got {name!r}")
     return jnp.dtype(name)
 
 

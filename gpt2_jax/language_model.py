@@ -22,6 +22,8 @@ from gpt2_jax.decoding.request import Request, encode_prompts
 from gpt2_jax.decoding.stream import Stream
 from gpt2_jax.decoding.text import Completion, Transcriber
 from gpt2_jax.model import GPT2
+from gpt2_jax.quantize import Scheme, quantize
+from gpt2_jax.quantize.calibration import MOST_TOKENS, windows
 from gpt2_jax.tokenizer import Tokenizer
 from pallas_kernels.backend import check_hardware
 
@@ -32,11 +34,12 @@ def load(
     dtype: DTypeLike | None = None,
     backend: str = "auto",
     window: int | None = None,
+    cache_dtype: DTypeLike | None = None,
     revision: str | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
     split_special_tokens: bool | None = None,
 ) -> "LanguageModel":
-    """Opens a checkpoint by its hub name or its folder. `dtype`, `backend` and `window` are `GPT2`'s.
+    """Opens a checkpoint by its hub name or its folder. `dtype`, `backend`, `window` and `cache_dtype` are `GPT2`'s.
 
     Args:
       tokenizer: another hub name or folder to take the tokenizer from.
@@ -48,6 +51,7 @@ def load(
         dtype=dtype,
         backend=backend,
         window=window,
+        cache_dtype=cache_dtype,
         revision=revision,
         tokenizer=tokenizer,
         split_special_tokens=split_special_tokens,
@@ -105,8 +109,23 @@ class LanguageModel:
         """The perplexity of a text of any length, in windows `stride` tokens apart. None is the context length."""
         return scoring.perplexity(self.model, self.tokenizer, text, stride=stride, mesh=mesh)
 
+    def quantize(self, kind: str, *, group_size: int | None = None, calibration: str | None = None) -> "LanguageModel":
+        """A new model whose matrices are "int8" or "int4". This one stays as it is.
+
+        Args:
+          group_size: for int4, the weights that share a scale: 32, 64 or 128. None is 32.
+          calibration: a text like those that the model will read, to fit the rounding to. int4 needs one to be good.
+        """
+        scheme, tokens = Scheme.parse(kind, group_size), None
+        if calibration is not None:
+            tokens = windows(self.model, self.tokenizer, calibration, MOST_TOKENS, "to calibrate on")
+        return LanguageModel(quantize(self.model, scheme, tokens), self.tokenizer)
+
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Writes a folder that `load` and transformers both open. A model that is there stays, unless `overwrite`."""
+        """Writes a folder that `load` opens, and transformers too unless the model is quantised.
+
+        A model that is there stays, unless `overwrite`.
+        """
         saving.save(self.model, self.tokenizer, folder, overwrite=overwrite)
 
     def _parse(self, prompts: Sequence[Any], options: dict[str, Any]) -> tuple[Request, list[np.ndarray]]:

@@ -15,6 +15,7 @@ from gpt2_jax.config import GPT2Config
 from gpt2_jax.dropout import NO_DROPOUT, Dropout
 from gpt2_jax.inputs import positions_in_segments, token_batch
 from pallas_kernels.backend import Preferred, check_name
+from pallas_kernels.packed import Int8Matrix, dequantized
 
 # One layer's attention: the fused projection [B, T, 3 * heads, dim] -> [B, T, heads, dim].
 # The caller supplies it, so that the same blocks run with or without a cache.
@@ -33,6 +34,11 @@ def _normal(rngs: nnx.Rngs, shape: tuple[int, int], std: float, dtype: DTypeLike
     return nnx.Param((jax.random.normal(rngs.params(), shape) * std).astype(dtype))
 
 
+def stored(matrix: Any) -> Any:
+    """The array in a parameter, or the `Int8Matrix` or `Int4Matrix` of arrays that quantising put in its place."""
+    return jax.tree.map(lambda part: part[...], matrix, is_leaf=lambda node: isinstance(node, nnx.Variable))
+
+
 class Linear(nnx.Module):
     def __init__(self, inputs: int, outputs: int, std: float, dtype: DTypeLike, backend: str, rngs: nnx.Rngs) -> None:
         self.weight = _normal(rngs, (outputs, inputs), std, dtype)
@@ -40,7 +46,7 @@ class Linear(nnx.Module):
         self.backend = Preferred(backend)
 
     def __call__(self, x: jax.Array, *, gelu: bool = False, residual: jax.Array | None = None) -> jax.Array:
-        return ops.linear(x, self.weight[...], self.bias[...], gelu=gelu, residual=residual, backend=self.backend)
+        return ops.linear(x, stored(self.weight), self.bias[...], gelu=gelu, residual=residual, backend=self.backend)
 
 
 class LayerNorm(nnx.Module):
@@ -97,6 +103,7 @@ class GPT2(nnx.Module):
       dtype: of the matrices. None is float16 on a GPU and in the interpreter, and otherwise float32.
       backend: binds attention and layer norm; the other ops use it where their kernel is the faster.
       window: local attention: each token sees itself and this many before it. None is all.
+      cache_dtype: of the keys and values: a float, "int8" or "int4". None is `dtype`.
     """
 
     def __init__(
@@ -107,12 +114,14 @@ class GPT2(nnx.Module):
         dtype: DTypeLike | None = None,
         backend: str = "auto",
         window: int | None = None,
+        cache_dtype: DTypeLike | None = None,
     ) -> None:
         check_name(backend)
         if window is not None and (type(window) is not int or window < 0):
             raise ValueError(f"window must be None or an integer from 0 up, got {window!r}")
         self.config, self.backend, self.window = config, backend, window
         self.dtype = dtypes.matmul_dtype(dtype, backend)
+        self.cache_dtype = None if cache_dtype is None else dtypes.check_cache_dtype(cache_dtype)
         table_dtype = dtypes.embedding_dtype(self.dtype)
 
         def table(rows: int) -> nnx.Param:
@@ -166,8 +175,11 @@ class GPT2(nnx.Module):
 
     def embed(self, tokens: jax.Array, positions: jax.Array, lengths: jax.Array) -> jax.Array:
         live = jnp.arange(tokens.shape[1]) < lengths[:, None]
-        ids, tables = (jnp.where(live, tokens, 0), jnp.where(live, positions, 0)), (self.wte[...], self.wpe[...])
-        return ops.embed(*ids, *tables, vocab_size=self.config.vocab_size, backend=Preferred(self.backend))
+        ids, positions = jnp.where(live, tokens, 0), jnp.where(live, positions, 0)
+        table, rows = stored(self.wte), self.config.vocab_size
+        if isinstance(table, Int8Matrix):
+            (table, ids), rows = table.looked_up(ids, rows), ids.size
+        return ops.embed(ids, positions, table, self.wpe[...], vocab_size=rows, backend=Preferred(self.backend))
 
     def attend(
         self, layer: int, qkv: jax.Array, *, lengths: jax.Array, segment_ids: ArrayLike | None = None
@@ -180,10 +192,15 @@ class GPT2(nnx.Module):
 
     @property
     def head(self) -> jax.Array:
-        """The output matrix [padded_vocab_size, n_embd]. Rows from vocab_size on are padding."""
-        return (self.wte if self.lm_head is None else self.lm_head)[...]
+        """The output matrix [padded_vocab_size, n_embd], as floats. Rows from vocab_size on are padding."""
+        return dequantized(self.stored_head, self.ln_f.out_dtype)
+
+    @property
+    def stored_head(self) -> Any:
+        """The same, but an `Int8Matrix` if the model is quantised."""
+        return stored(self.wte if self.lm_head is None else self.lm_head)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """The last norm's output [..., n_embd] -> float32 logits [..., vocab_size]."""
-        padded = ops.linear(hidden, self.head, out_dtype=jnp.float32, backend=Preferred(self.backend))
+        padded = ops.linear(hidden, self.stored_head, out_dtype=jnp.float32, backend=Preferred(self.backend))
         return padded[..., : self.config.vocab_size]

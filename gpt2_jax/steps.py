@@ -9,11 +9,12 @@ from jax.typing import ArrayLike
 
 import pallas_kernels as ops
 from gpt2_jax import persistent
-from gpt2_jax.cache import KVCache
+from gpt2_jax.cache import KVCache, as_floats, written
 from gpt2_jax.inputs import concrete, token_batch
 from gpt2_jax.model import GPT2
 from pallas_kernels.backend import Preferred
 from pallas_kernels.decode_step import Stack
+from pallas_kernels.packed import Int8Matrix
 
 
 class Prediction(NamedTuple):
@@ -53,7 +54,7 @@ def decode_step(model: GPT2, token: ArrayLike, cache: KVCache, *, donate: bool =
     tokens, _ = token_batch(model.config, ids[:, None], None)
     cache.check_fits(model, tokens.shape[0], 1)
     # Inside a caller's jit, stacking the parameters for one step would cost more than the persistent kernel saves.
-    stack = persistent.stack_for(model, len(tokens), cache) if concrete(model.head, tokens, cache) else None
+    stack = persistent.stack_for(model, len(tokens), cache) if concrete(model.stored_head, tokens, cache) else None
     logits, timed_out, cache = _STEP[donate](model, stack, tokens[:, 0], cache)
     if stack is not None and concrete(timed_out) and timed_out:
         raise TimeoutError(persistent.TIMED_OUT)
@@ -69,18 +70,19 @@ def fill(
 
     def attend(layer: int, qkv: jax.Array) -> jax.Array:
         nonlocal keys, values
-        q, k, v = jnp.split(qkv.astype(keys.dtype), 3, axis=2)
+        q, k, v = jnp.split(qkv, 3, axis=2)
         if empty:
             slots = (layer, slice(None), slice(None), slice(min(tokens.shape[1], cache.max_length)))
             keys, values = (
-                old.at[slots].set(new[:, : cache.max_length].swapaxes(1, 2)) for old, new in ((keys, k), (values, v))
+                written(old, slots, new[:, : cache.max_length].swapaxes(1, 2)) for old, new in ((keys, k), (values, v))
             )
             return model.attend(layer, qkv, lengths=lengths)
         rows = jnp.arange(tokens.shape[0])[:, None]
         slots_at = (layer, rows, slice(None), start[:, None] + jnp.arange(tokens.shape[1]))
-        keys, values = keys.at[slots_at].set(k, mode="drop"), values.at[slots_at].set(v, mode="drop")
+        keys, values = written(keys, slots_at, k), written(values, slots_at, v)
+        k, v = (as_floats(part, layer, q.dtype).swapaxes(1, 2) for part in (keys, values))
         return ops.attention(
-            *(q, keys[layer].swapaxes(1, 2), values[layer].swapaxes(1, 2)),
+            *(q.astype(k.dtype), k, v),
             window=(model.window, 0),
             scale=model.config.attention_scale(layer),
             q_lengths=lengths,
@@ -101,22 +103,25 @@ def advance(model: GPT2, stack: Stack | None, token: jax.Array, cache: KVCache) 
         prediction = Prediction(step.logits, step.normaliser, step.token, step.logprob, step.timed_out)
         return prediction, cache.holding(step.keys, step.values, cache.lengths + 1)
     keys, values, slots = cache.keys, cache.values, cache.next_slots()
+    is_quantized = isinstance(keys, ops.QuantizedCache)  # which Triton has no kernel for
 
     def attend(layer: int, qkv: jax.Array) -> jax.Array:
         nonlocal keys, values
         out, keys, values = ops.decode_attention(
-            *(qkv[:, 0].astype(keys.dtype), keys, values, slots),
+            *(qkv[:, 0].astype(qkv.dtype if is_quantized else cache.dtype), keys, values, slots),
             layer=layer,
             window=model.window,
             scale=model.config.attention_scale(layer),
-            backend=model.backend,
+            backend=Preferred(model.backend) if is_quantized else model.backend,
         )
         return out[:, None].astype(qkv.dtype)
 
     hidden = model.ln_f(model.transform(token[:, None], cache.lengths, jnp.ones_like(token), attend)[:, 0])
-    vocab_size, backend = model.config.vocab_size, Preferred(model.backend)
-    best, logprob = ops.greedy_token(hidden, model.head, vocab_size=vocab_size, backend=backend)
-    prediction = Prediction.from_logits(model.logits(hidden))._replace(best=best, best_logprob=logprob)
+    prediction = Prediction.from_logits(model.logits(hidden))
+    if not isinstance(model.stored_head, Int8Matrix):  # `greedy_token` writes no logits, but it needs floats
+        vocab_size, backend = model.config.vocab_size, Preferred(model.backend)
+        best, logprob = ops.greedy_token(hidden, model.head, vocab_size=vocab_size, backend=backend)
+        prediction = prediction._replace(best=best, best_logprob=logprob)
     return prediction, cache.holding(keys, values, cache.lengths + 1)
 
 

@@ -1,9 +1,13 @@
-"""How far the default dtype and kernels are from float32, and the perplexity of a text.
+"""How far the default dtype, the kernels and the quantised forms are from float32, and the perplexity of a text.
 
-usage: python -m scripts.quality TEXT_FILE [--model NAME]
+usage: python -m scripts.quality TEXT_FILE [--calibration OTHER_TEXT_FILE] [--model NAME] [--only PATTERN]
 """
 
+import functools
+import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
@@ -11,47 +15,80 @@ import numpy as np
 import typer
 
 import gpt2_jax
+from gpt2_jax import GPT2, KVCache, LanguageModel
+from gpt2_jax.quantize.quality import Closeness, float16_size, size
 
 _ROWS = 4
 
 
-def main(text_file: Path, model: str = "openai-community/gpt2") -> None:
+def main(
+    text_file: Path,
+    calibration: Annotated[Path | None, typer.Option(help="Also calibrate int4 weights, on this text.")] = None,
+    model: str = "openai-community/gpt2",
+    only: Annotated[str, typer.Option(help="A pattern that a line's name must contain.")] = "",
+) -> None:
     text, lm = text_file.read_text(encoding="utf-8"), gpt2_jax.load(model)
     length = lm.config.n_positions
     # Hugging Face's recipe joins the rows of its copy of WikiText, in which a blank line is empty.
     joined = "\n\n".join(line if line.strip() else "" for line in text.splitlines(keepends=True))
     for stride in (length, length // 2):
-        print(f"perplexity at stride {stride}: {lm.perplexity(joined, stride=stride):.3f}")
+        if re.search(only, name := f"perplexity at stride {stride}"):
+            print(f"{name}: {lm.perplexity(joined, stride=stride):.3f}", flush=True)
 
     tokens = np.array(lm.tokenizer.encode(text)[: _ROWS * length]).reshape(_ROWS, length)
-    forward = jax.jit(gpt2_jax.GPT2.__call__)
-    truth = forward(gpt2_jax.load(model, dtype="float32", backend="reference").model, tokens)
-    _report("prefill", forward(lm.model, tokens), truth)
-    # Inside a caller's jit, a step goes op by op, as that of a large batch does.
-    _report(f"decode_step inside jit, batch {_ROWS}", jax.jit(_scan_through)(lm.model, tokens), truth)
-    _report(f"decode_step, batch {_ROWS}", _step_through(lm.model, tokens), truth)
-    _report("decode_step, batch 1", _step_through(lm.model, tokens[:1]), truth[:1])
+    truth = _forward(gpt2_jax.load(model, dtype="float32", backend="reference").model, tokens)
+    for weights, make in _variants(lm, calibration).items():
+        paths = {path: run for path, run in _PATHS.items() if re.search(only, f"{weights}, {path}")}
+        if paths:
+            variant = make().model
+            print(f"{weights}: {size(variant) / float16_size(lm.model):.1%} of the size in float16")
+        for path, run in paths.items():
+            logits = run(variant, tokens)
+            print(f"{weights}, {path}: {Closeness.of(logits, truth[: len(logits)])}", flush=True)
+    for dtype in ("int8", "int4"):
+        if re.search(only, name := f"{dtype} cache"):
+            ours, half = (KVCache.create(lm.model, 1, dtype=kind).keys for kind in (dtype, "float16"))
+            closeness = Closeness.of(_scan_through(lm.model, tokens, dtype), truth)
+            print(f"{name}: {closeness}, {size(ours) / size(half):.1%} of the size in float16", flush=True)
 
 
-def _step_through(model: gpt2_jax.GPT2, tokens: np.ndarray) -> jax.Array:
-    cache, steps = gpt2_jax.KVCache.create(model, len(tokens)), []
+def _variants(lm: LanguageModel, calibration: Path | None) -> dict[str, Callable[[], LanguageModel]]:
+    variants = {"float weights": lambda: lm, "int8 weights": lambda: lm.quantize("int8")}
+    variants["int4 weights in groups of 32, rounded"] = lambda: lm.quantize("int4")
+    if calibration:
+        fit = functools.partial(lm.quantize, "int4", calibration=calibration.read_text(encoding="utf-8"))
+        for group_size in (32, 128):
+            variants[f"int4 weights in groups of {group_size}, calibrated"] = functools.partial(
+                fit, group_size=group_size
+            )
+    return variants
+
+
+_forward = jax.jit(GPT2.__call__)
+
+
+def _step_through(model: GPT2, tokens: np.ndarray) -> jax.Array:
+    cache, steps = KVCache.create(model, len(tokens)), []
     for token in tokens.T:
         logits, cache = gpt2_jax.decode_step(model, token, cache, donate=True)
         steps.append(np.asarray(logits))
     return jnp.asarray(np.stack(steps, axis=1))
 
 
-def _scan_through(model: gpt2_jax.GPT2, tokens: jax.Array) -> jax.Array:
-    cache = gpt2_jax.KVCache.create(model, len(tokens))
+@functools.partial(jax.jit, static_argnames="cache_dtype")
+def _scan_through(model: GPT2, tokens: jax.Array, cache_dtype: str | None = None) -> jax.Array:
+    """Inside a caller's jit, a step goes op by op, as that of a large batch does."""
+    cache = KVCache.create(model, len(tokens), dtype=cache_dtype)
     _, logits = jax.lax.scan(lambda cache, token: gpt2_jax.decode_step(model, token, cache)[::-1], cache, tokens.T)
     return logits.swapaxes(0, 1)
 
 
-def _report(name: str, logits: jax.Array, truth: jax.Array) -> None:
-    ours, exact = jax.nn.log_softmax(logits), jax.nn.log_softmax(truth)
-    divergence, agreement = (jnp.exp(exact) * (exact - ours)).sum(-1), ours.argmax(-1) == exact.argmax(-1)
-    print(f"{name}: mean KL {divergence.mean():.2e}, same top token {agreement.mean():.2%}")
-
+_PATHS: dict[str, Callable[..., jax.Array]] = {
+    "prefill": _forward,
+    f"decode_step inside jit, batch {_ROWS}": _scan_through,
+    f"decode_step, batch {_ROWS}": _step_through,
+    "decode_step, batch 1": lambda model, tokens: _step_through(model, tokens[:1]),
+}
 
 if __name__ == "__main__":
     typer.run(main)

@@ -10,10 +10,10 @@ from gpt2_jax.model import GPT2
 TINY = dict(vocab_size=200, n_positions=96, n_embd=128, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
 
 
-def tiny_model(*, seed=0, dtype="float32", backend="reference", window=None, **config):
+def tiny_model(*, seed=0, dtype="float32", backend="reference", window=None, cache_dtype=None, **config):
     """Every parameter is random, biases and norms too, and large enough that the context decides the next token."""
     config = GPT2Config(**TINY | config)
-    model = nnx.eval_shape(lambda: GPT2(config, rngs=nnx.Rngs(0), dtype=dtype, backend=backend, window=window))
+    model = shapes_only(config, dtype=dtype, backend=backend, window=window, cache_dtype=cache_dtype)
     rng = np.random.default_rng(seed)
 
     def draw(path, leaf):

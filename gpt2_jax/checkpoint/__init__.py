@@ -9,6 +9,7 @@ from gpt2_jax.checkpoint.config import fit_to_files, read_config
 from gpt2_jax.checkpoint.files import missing_model, missing_tokenizer
 from gpt2_jax.checkpoint.hub import find_folder
 from gpt2_jax.checkpoint.parameters import fill_parameters
+from gpt2_jax.checkpoint.quantized import read_quantized, read_scheme
 from gpt2_jax.checkpoint.tensors import read_tensors
 from gpt2_jax.checkpoint.vocabulary import read_tokenizer
 from gpt2_jax.dtypes import matmul_dtype
@@ -24,6 +25,7 @@ def load_checkpoint(
     dtype: DTypeLike | None = None,
     backend: str = "auto",
     window: int | None = None,
+    cache_dtype: DTypeLike | None = None,
     revision: str | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
     split_special_tokens: bool | None = None,
@@ -41,9 +43,11 @@ def load_checkpoint(
     else:
         tokenizer_folder = find_folder(tokenizer, None, [missing_tokenizer])
         folder = find_folder(source, revision, [missing_model])
-    config = read_config(folder)
+    scheme, config = read_scheme(folder), read_config(folder)
     vocabulary = read_tokenizer(tokenizer_folder, split_special_tokens=split_special_tokens)
     tensors = read_tensors(folder)
     config = fit_to_files(config, vocabulary, tensors)
-    shapes = nnx.eval_shape(lambda: GPT2(config, rngs=nnx.Rngs(0), dtype=dtype, backend=backend, window=window))
-    return fill_parameters(shapes, tensors), vocabulary
+    shapes = nnx.eval_shape(
+        lambda: GPT2(config, rngs=nnx.Rngs(0), dtype=dtype, backend=backend, window=window, cache_dtype=cache_dtype)
+    )
+    return read_quantized(shapes, scheme, folder) if scheme else fill_parameters(shapes, tensors), vocabulary

@@ -31,8 +31,6 @@ def read_config(folder: Path) -> GPT2Config:
         saved = read_json(path)
         if (kind := saved.get("model_type", "gpt2")) != "gpt2":
             raise ValueError(f"its model_type is {kind!r}, and only 'gpt2' is supported")
-        if saved.get("quantization_config"):
-            raise ValueError("quantization_config is not supported: load the weights that it was made from")
         if saved.get("is_causal") is False:
             raise ValueError("is_causal is false, and only a model that reads from left to right is supported")
         saved |= {name: saved[alias] for alias, name in _ALIASES.items() if alias in saved}

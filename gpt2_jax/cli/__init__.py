@@ -8,7 +8,7 @@ from pathlib import Path
 
 import typer
 
-from gpt2_jax.cli import bench, chat, finetune, generate, info, score
+from gpt2_jax.cli import bench, chat, finetune, generate, info, quantize, score
 from gpt2_jax.cli.terminal import note
 
 app = typer.Typer(
@@ -18,7 +18,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate.generate, score.score, chat.chat, finetune.finetune, info.info, bench.bench):
+for command in (
+    generate.generate,
+    score.score,
+    chat.chat,
+    finetune.finetune,
+    quantize.quantize,
+    info.info,
+    bench.bench,
+):
     app.command()(command)
 
 

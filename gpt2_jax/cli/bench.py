@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from gpt2_jax.cli.workload import Workload
 
 _MODEL = LOADING["model"]._replace(help="A hub name or a folder, in place of random weights.")
-_LOADING = {"model": _MODEL} | {name: LOADING[name] for name in ("revision", "dtype", "backend", "window")}
+_LOADING = {"model": _MODEL} | {
+    name: LOADING[name] for name in ("revision", "dtype", "backend", "window", "cache_dtype")
+}
 _OPS_SHOWN = 15
 
 
@@ -49,13 +51,15 @@ def bench(
     from gpt2_jax.cli import models
     from gpt2_jax.cli.profile import op_times
     from gpt2_jax.cli.workload import Workload
+    from gpt2_jax.quantize import Scheme
     from pallas_kernels.backend import default_device
 
     size = size or "124M"
     lm = models.load(loading) if "model" in loading else models.with_random_weights(models.shapes_only(size, loading))
     workload = Workload(lm, batch_size, prompt_length, steps)
+    stored_in = f"int{scheme.bits}" if (scheme := Scheme.of(lm.model)) else lm.model.dtype.name
     terminal.write(
-        f"{loading.get('model', f'{size.upper()} with random weights')} in {lm.model.dtype.name} on"
+        f"{loading.get('model', f'{size.upper()} with random weights')} in {stored_in} on"
         f" {default_device().device_kind}, backend {lm.model.backend}, batch {batch_size}\n"
     )
     _print_speeds(workload)

@@ -17,7 +17,7 @@ _PACKAGES = ("gpt2-jax", "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugi
 _PROMPT_LENGTH = 128
 
 
-@with_flags(options={name: LOADING[name] for name in ("dtype", "backend", "window")})
+@with_flags(options={name: LOADING[name] for name in ("dtype", "backend", "window", "cache_dtype")})
 def info(
     *,
     size: Annotated[str, typer.Option(help="82M, 124M, 355M, 774M or 1558M.")] = "124M",

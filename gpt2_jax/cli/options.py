@@ -42,6 +42,7 @@ LOADING = {
     "dtype": Flag(str, "float16, bfloat16 or float32. By default float16 on a GPU, float32 on a CPU.", "Model"),
     "backend": Flag(str, "auto, pallas, triton, reference or interpret. By default auto.", "Model"),
     "window": Flag(int, "Attend to only this many earlier tokens.", "Model"),
+    "cache_dtype": Flag(str, "Of the keys and values: int8, int4 or a float. By default --dtype.", "Model"),
     "tokenizer": Flag(str, "Take the tokenizer from this other hub name or folder.", "Model", "NAME"),
     "split_special_tokens": Flag(bool, "Read <|endoftext|> and its like as plain text.", "Model"),
 }

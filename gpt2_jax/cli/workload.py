@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from gpt2_jax.cache import bytes_per_token
 from gpt2_jax.cli.profile import tracing
 from gpt2_jax.decoding.batches import Job
 from gpt2_jax.decoding.engine import Decoding, Engine
@@ -52,12 +53,11 @@ class Workload:
     def bytes_per_step(self) -> float:
         """What an average step must read: the blocks, the head, and the keys and values that its rows attend to."""
         model = self.lm.model
-        weights = sum(array.nbytes for array in jax.tree.leaves((model.h, model.ln_f, model.head)))
+        weights = sum(array.nbytes for array in jax.tree.leaves((model.h, model.ln_f, model.stored_head)))
         attended = np.minimum(
             self.prompt_length + np.arange(self.steps), np.inf if model.window is None else model.window
         )
-        per_token = 2 * model.config.n_layer * model.config.n_embd * model.dtype.itemsize
-        return weights + self.batch_size * per_token * float(attended.mean())
+        return weights + self.batch_size * bytes_per_token(model) * float(attended.mean())
 
     def _prefill(self) -> Decoding:
         decoding = self._engine.start(self._request, self._jobs)

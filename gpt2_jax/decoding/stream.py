@@ -47,7 +47,7 @@ class Stream(Iterator[str]):
         self._outputs.close()
         decoding, self._source.decoding = self._source.decoding, None
         # An interrupt can fall between a call's using up the cache and our storing the next.
-        return None if decoding is None or decoding.cache.keys.is_deleted() else decoding.cache
+        return None if decoding is None or jax.tree.leaves(decoding.cache)[0].is_deleted() else decoding.cache
 
 
 class _Source:

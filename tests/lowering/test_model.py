@@ -10,6 +10,7 @@ from jax import ShapeDtypeStruct as Shape
 
 import gpt2_jax
 from gpt2_jax.config import SIZES
+from gpt2_jax.quantize import Scheme, quantize
 from tests import hopper
 from tests.lowering.conftest import needs_compiler
 from tests.models import shapes_only
@@ -42,6 +43,16 @@ def test_a_small_batch_decodes_in_the_persistent_kernel(build, size, batch):
 def test_a_large_batch_decodes_op_by_op(build, size):
     kernels = kernels_in(build(generate, model_of(size), Shape((256, 100), jnp.int32)))
     assert kernels == PREFILL | {"linear", "decode_attention", "greedy_token"}
+
+
+@pytest.mark.parametrize(
+    ("size", "batch", "scheme", "cache_dtype"),
+    [("1558M", 1, Scheme(8, None), None), ("774M", 32, Scheme(4, 128), None), ("124M", 256, Scheme(4, 32), "int8")],
+)
+def test_a_quantised_model_decodes_in_kernels_too(build, size, batch, scheme, cache_dtype):
+    model = jax.eval_shape(functools.partial(quantize, scheme=scheme), model_of(size, cache_dtype=cache_dtype))
+    kernels = kernels_in(build(generate, model, Shape((batch, 100), jnp.int32)))
+    assert kernels >= PREFILL | {"linear"} and ("decode_step" in kernels) == (batch <= 32)
 
 
 def test_sampling_in_bfloat16_with_a_window(build):
