@@ -13,6 +13,12 @@ OURS, FLOOR, COPY = "gpt2-jax", "floor", "copy"
 TRAINING = "train 124M, a step of {} x {}".format(*TRAINED)
 
 DECODING = [("1558M", 1), ("124M", 256), ("124M", 32), ("124M", 8), ("124M", 1)]  # the largest first
+QUANTIZED = {  # who: (size, batch, weights, cache)
+    f"{OURS}, int8 weights": ("1558M", 1, "int8", None),
+    f"{OURS}, int4 weights": ("1558M", 1, "int4", None),
+    f"{OURS}, int8 cache": ("124M", 256, None, "int8"),
+    f"{OURS}, int4 cache": ("124M", 256, None, "int4"),
+}
 NORMS = [(131072, 768), (65536, 1600)]
 RMS_NORM = (32768, 4096)
 
@@ -58,6 +64,7 @@ def on_a_gpu() -> list[Case]:
     cases = [Case(decoding(*row), who, builder, row + more) for who, builder, more in runners for row in DECODING]
     for row in (("124M", 32), ("124M", 1)):
         cases.append(Case(decoding(*row), f"{OURS} on triton", "ours.decode", (*row, None, "triton")))
+    cases += [Case(decoding(*row[:2]), who, "ours.quantized_decode", row) for who, row in QUANTIZED.items()]
     sampling = {"top_p": 0.9, "repetition_penalty": 1.2}
     cases.append(Case("decode 124M, batch 1, top-p and a penalty", OURS, "ours.decode", ("124M", 1, sampling)))
     for who, streams in (("generate", False), ("stream", True)):
@@ -93,7 +100,8 @@ def rounds(chosen: list[Case]) -> list[list[Case]]:
 
 def on_a_cpu() -> list[Case]:
     workload = "text 124M on a CPU, a token"
-    return [Case(workload, OURS, "ours.real_text"), Case(workload, "transformers", "torch_peers.real_text")]
+    cases = [Case(workload, OURS, "ours.real_text"), Case(workload, "transformers", "torch_peers.real_text")]
+    return cases + [Case(workload, f"{OURS}, {kind} weights", "ours.real_text", (kind,)) for kind in ("int8", "int4")]
 
 
 def bytes_that_must_move() -> dict[str, float]:

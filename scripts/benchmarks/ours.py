@@ -21,7 +21,16 @@ def _model(size: str, backend: str = "auto") -> gpt2_jax.GPT2:
 
 
 def decode(size: str, batch: int, options: dict[str, Any] | None = None, backend: str = "auto") -> Timed:
-    model, prompts, key = _model(size, backend), arrays.ids((batch, PROMPT)), jax.random.key(0)
+    return _decode(_model(size, backend), batch, options)
+
+
+def quantized_decode(size: str, batch: int, weights: str | None, cache_dtype: str | None) -> Timed:
+    lm = models.with_random_weights(models.shapes_only(size, {"cache_dtype": cache_dtype}))
+    return _decode((lm.quantize(weights) if weights else lm).model, batch)
+
+
+def _decode(model: gpt2_jax.GPT2, batch: int, options: dict[str, Any] | None = None) -> Timed:
+    prompts, key = arrays.ids((batch, PROMPT)), jax.random.key(0)
     sampling = gpt2_jax.Sampling(eos_token_id=(), **options or {})
 
     def run(steps: int) -> None:
@@ -40,8 +49,9 @@ def text(streams: bool) -> Timed:
     return Timed((lambda: list(call())) if streams else call, STEPS)
 
 
-def real_text() -> Timed:
+def real_text(weights: str | None = None) -> Timed:
     lm = gpt2_jax.load("openai-community/gpt2")
+    lm = lm.quantize(weights) if weights else lm
     return Timed(lambda: lm.generate(" the" * CPU_PROMPT, max_new_tokens=CPU_NEW, eos_token_id=()), CPU_NEW)
 
 
