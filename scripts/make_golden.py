@@ -22,6 +22,7 @@ import transformers
 
 GOLDEN = Path(__file__).parent.parent / "tests" / "golden" / "gpt2.json"
 MODEL = "openai-community/gpt2"
+TINY = GOLDEN.parent / "checkpoints" / "layer-scaled"
 TOP_LOGITS = 20
 # Logits are near -100, and the order of a float32 sum depends on the CPU and its threads.
 TOLERANCES = {"probs": 1e-6, "default": 3e-4}
@@ -80,6 +81,12 @@ def warpers_case(case: Case) -> Case:
     return case | {"probs": [float(f"{p:.8g}") for p in scores[0].softmax(0).tolist()]}
 
 
+def config_case(case: Case) -> Case:
+    """The logits of a tiny checkpoint, with some fields of its config.json changed."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(TINY, attn_implementation="eager", **case["fields"])
+    return logits_case(model, case)
+
+
 def recompute(golden: Case) -> Case:
     revision = golden["made_with"]["revisions"][MODEL]
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, revision=revision)
@@ -94,6 +101,7 @@ def recompute(golden: Case) -> Case:
             "logits": [logits_case(model, case) for case in golden["logits"]],
             "generate": [generate_case(model, tokenizer, case) for case in golden["generate"]],
             "warpers": [warpers_case(case) for case in golden["warpers"]],
+            "configs": [config_case(case) for case in golden["configs"]],
         }
 
 

@@ -12,6 +12,7 @@ import gpt2_jax
 from gpt2_jax.checkpoint import load_checkpoint
 from gpt2_jax.checkpoint.config import read_config
 from tests.checkpoints import FLAX, SHARDED, SINGLE, copy_of, read_json, update_json
+from tests.parity.rule import KERNELS, assert_within_rule, needs_attention
 
 WEIGHTS = load_file(SINGLE / "model.safetensors")
 WTE = WEIGHTS["transformer.wte.weight"]
@@ -37,19 +38,29 @@ def assert_refused(source, error, message, **options):
     assert "\n" not in str(raised.value)
 
 
+def assert_logits_as_in(case, logits):
+    ids, logits = case["ids"], np.asarray(logits)
+    top = logits.max(axis=1)
+    totals = top + np.log(np.exp(logits - top[:, None]).sum(axis=1))
+    np.testing.assert_allclose(logits[-1, case["last_top_ids"]], case["last_top_logits"], rtol=0, atol=1e-3)
+    np.testing.assert_allclose(totals[-1], case["last_logsumexp"], rtol=0, atol=1e-3)
+    logprobs = logits[np.arange(len(ids) - 1), ids[1:]] - totals[:-1]
+    np.testing.assert_allclose(logprobs, case["token_logprobs"], rtol=0, atol=1e-3)
+
+
 def test_golden_logits(real_lm, golden):
-    cases = golden["logits"]
-    for case in cases:
+    for case in golden["logits"]:
         ids = case["ids"]
         # Attention is causal, so padding changes nothing, and the short cases share one program.
         padded = np.pad(ids, (0, -len(ids) % 128))[None]
-        logits = np.asarray(forward(real_lm.model, padded))[0, : len(ids)]
-        top = logits.max(axis=1)
-        totals = top + np.log(np.exp(logits - top[:, None]).sum(axis=1))
-        np.testing.assert_allclose(logits[-1, case["last_top_ids"]], case["last_top_logits"], rtol=0, atol=1e-3)
-        np.testing.assert_allclose(totals[-1], case["last_logsumexp"], rtol=0, atol=1e-3)
-        logprobs = logits[np.arange(len(ids) - 1), ids[1:]] - totals[:-1]
-        np.testing.assert_allclose(logprobs, case["token_logprobs"], rtol=0, atol=1e-3)
+        assert_logits_as_in(case, np.asarray(forward(real_lm.model, padded))[0, : len(ids)])
+
+
+def test_config_fields_change_the_logits_as_in_transformers(folder, golden):
+    saved = read_json(folder / "config.json")
+    for case in golden["configs"]:
+        update_json(folder / "config.json", **saved | case["fields"])
+        assert_logits_as_in(case, forward(load(folder), np.array([case["ids"]]))[0])
 
 
 @pytest.mark.parametrize("source", [SINGLE, SHARDED, FLAX], ids=lambda path: path.name)
@@ -59,6 +70,15 @@ def test_tiny_checkpoints_match_transformers(source):
     assert tokenizer.encode(expected["text"]) == expected["ids"]
     logits = forward(model, np.array([expected["ids"]]))
     np.testing.assert_allclose(logits[0, -1], expected["last_logits"], rtol=0, atol=1e-3)
+
+
+@needs_attention
+def test_the_kernels_agree_with_the_reference_on_odd_sizes(tmp_path):
+    """Heads of 12, a width of 24, an MLP of 40 with the exact GELU, and a head of its own."""
+    folder, tokens = copy_of(FLAX, tmp_path), np.array([read_json(FLAX / "expected.json")["ids"]])
+    update_json(folder / "config.json", n_layer=1)
+    got, plain = (forward(load(folder, dtype="float16", backend=name), tokens) for name in (KERNELS, "reference"))
+    assert_within_rule(got, plain, forward(load(folder), tokens), kernel_dtype=np.float16)
 
 
 def test_options_dtypes_and_padding():
