@@ -1,11 +1,13 @@
 """Runs the manual's Python examples: each page's blocks in order, as one program, in an empty folder.
 
-A small random model stands in for any that a page loads from the hub.
+A small random model stands in for any that a page loads from the hub. They run on the CPU, since a GPU would take
+minutes to compile them, and the other tests cover its kernels.
 """
 
 import pathlib
 import re
 
+import jax
 import pytest
 
 from gpt2_jax import LanguageModel
@@ -16,11 +18,18 @@ from tests.models import tiny_model
 
 ROOT = pathlib.Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+HUB_NAME = re.compile(r"openai-community/gpt2(-medium|-large|-xl)?|distilbert/distilgpt2")
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if b"```python" in page.read_bytes()]
 
 
 @pytest.fixture(scope="module")
-def stand_in(tmp_path_factory):
+def on_the_cpu():
+    with jax.default_device("cpu"):
+        yield
+
+
+@pytest.fixture(scope="module")
+def stand_in(on_the_cpu, tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("stand-in"), read_tokenizer(SINGLE)
     LanguageModel(tiny_model(vocab_size=tokenizer.vocab_size, n_positions=1024, n_layer=1), tokenizer).save(folder)
     return folder
@@ -29,7 +38,7 @@ def stand_in(tmp_path_factory):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, stand_in, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(hub, "_cached", lambda *_: stand_in)
+    monkeypatch.setattr(hub, "_cached", lambda name, *_: stand_in if HUB_NAME.fullmatch(name) else pytest.fail(name))
     text, names = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
     blocks = list(BLOCK.finditer(text))
     assert len(blocks) == text.count("```python"), "an example is indented, or is not closed"
