@@ -17,8 +17,12 @@ pytestmark = needs_compiler
 
 # The most that one block may have, from the table of compute capabilities in NVIDIA's CUDA programming guide.
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-# Each set of tiles, at its widest.
-each_dim = pytest.mark.parametrize(("dim", "dtype"), [(64, jnp.float16), (128, jnp.bfloat16), (256, jnp.float16)])
+# A kernel takes seconds to compile. So each card gets the widest heads, and one with the least memory gets every width.
+each_dim = pytest.mark.parametrize(
+    ("kernels_of", "dim", "dtype"),
+    [*((card, 256, jnp.float16) for card in SHARED_KIB), (86, 64, jnp.float16), (86, 128, jnp.bfloat16)],
+    indirect=["kernels_of"],
+)
 
 
 @pytest.fixture(params=SHARED_KIB, ids="sm_{}".format)
@@ -74,7 +78,9 @@ def test_decode_attention(kernels_of, dim, dtype):
     assert kernels_of(op, *shapes, Shape((2, 8), jnp.int32)) == {"decode_attention_split"}
 
 
-@pytest.mark.parametrize("width", [96, 16384])
+@pytest.mark.parametrize(
+    ("kernels_of", "width"), [*((card, 16384) for card in SHARED_KIB), (86, 96)], indirect=["kernels_of"]
+)
 def test_norms(kernels_of, width):
     def op(x, stream, scale):
         normed, stream = layer_norm(x, scale, scale, residual=stream, backend="triton")
