@@ -103,9 +103,10 @@ def test_offline_mode(hub, monkeypatch):
         find_folder(NAME, None)
 
 
-def test_another_architecture_is_refused_before_its_weights_are_fetched(hub):
-    update_json(hub.folder / "config.json", model_type="llama")
-    with pytest.raises(ValueError, match="'llama'"):
+@pytest.mark.parametrize(("field", "value"), [("model_type", "llama"), ("quantization_config", {"bits": 4})])
+def test_another_kind_of_model_is_refused_before_its_weights_are_fetched(hub, field, value):
+    update_json(hub.folder / "config.json", **{field: value})
+    with pytest.raises(ValueError, match=field):
         find_folder(NAME, None)
     assert hub.downloads == ["config.json"]
 

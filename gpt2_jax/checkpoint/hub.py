@@ -10,6 +10,7 @@ from huggingface_hub import errors
 
 from gpt2_jax.checkpoint.config import read_config
 from gpt2_jax.checkpoint.files import TOKENIZER_FILES, Find, in_folder, missing_model, missing_tokenizer
+from gpt2_jax.checkpoint.quantized import read_scheme
 
 # The parts of a checkpoint that are wanted, each as the function that finds what it lacks.
 type Parts = Sequence[Callable[[Find], str | None]]
@@ -59,12 +60,18 @@ def _check_folder(name: str, folder: Path, parts: Parts) -> None:
         return
     if missing_model in parts:
         if (folder / "config.json").is_file():
-            read_config(folder)
+            _check_kind(folder)
         has_weights = any(folder.glob("*.safetensors")) or any(folder.glob("*.msgpack"))
         if not has_weights and any(any(folder.glob(pattern)) for pattern in _PICKLES):
             raise _pickled(name)
         missing = missing_model(in_folder(folder)) or missing
     raise _incomplete(name, missing)
+
+
+def _check_kind(folder: Path) -> None:
+    """Refuses another architecture, or another library's quantised weights."""
+    read_config(folder)
+    read_scheme(folder)
 
 
 def _cached(name: str, revision: str | None, parts: Parts) -> Path | None:
@@ -86,7 +93,7 @@ def _download(name: str, revision: str | None, parts: Parts) -> Path:
     hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json", revision=revision))
     folder = Path(hub.hf_hub_download(name, "config.json", revision=revision)).parent
     if missing_model in parts:
-        read_config(folder)  # Refuses another architecture before its gigabytes are fetched.
+        _check_kind(folder)  # before its gigabytes are fetched
     missing = _missing(fetch, parts)
     if missing == "model.safetensors" and any(hub.file_exists(name, file, revision=revision) for file in _HUB_PICKLES):
         raise _pickled(name)
