@@ -1,5 +1,6 @@
 import itertools
 import random
+import tracemalloc
 
 import pytest
 from hypothesis import given, settings
@@ -101,6 +102,20 @@ def test_half_a_character_keeps_its_bytes():
 
 def test_the_longest_run_of_spaces():
     assert TINY.encode(" " * MAX_WHITESPACE_RUN + "!") == TINY.encode(" ") * MAX_WHITESPACE_RUN + TINY.encode("!")
+
+
+@pytest.mark.parametrize("unit", ["the", " the", "<pad>"], ids=["one word", "words", "added tokens"])
+def test_ten_times_the_text_takes_ten_times_the_memory(unit):
+    def peak_bytes(count):
+        text = unit * count
+        tracemalloc.start()
+        try:
+            assert TINY.encode(text) == TINY.encode(unit) * count
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak_bytes(20_000) < 12 * peak_bytes(2_000)
 
 
 @pytest.mark.parametrize(

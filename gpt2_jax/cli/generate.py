@@ -38,16 +38,21 @@ def generate(
         raise ValueError("--field is for a file of prompts: pass --prompts too")
     if prompts is not None and prompt is not None:
         raise ValueError("got both a prompt and --prompts: pass one of them")
-    texts = reading.read_prompts(prompts, field) if prompts else [reading.read_prompt(prompt)]
+    lines = reading.prompts_by_line(prompts, field) if prompts else {1: reading.read_prompt(prompt)}
+    texts = list(lines.values())
 
     from gpt2_jax.cli import models
+    from gpt2_jax.decoding.request import PromptError
 
     lm = models.load(loading)
-    with reporting_speed() as token_counts:
-        if as_json or prompts or options.keys() & RESULTS.keys():
-            token_counts.extend(_write_json_lines(lm, texts, options))
-        else:
-            token_counts.append(_stream(lm, texts[0], options))
+    try:
+        with reporting_speed() as token_counts:
+            if as_json or prompts or options.keys() & RESULTS.keys():
+                token_counts.extend(_write_json_lines(lm, texts, options))
+            else:
+                token_counts.append(_stream(lm, texts[0], options))
+    except PromptError as error:
+        raise (reading.at_line(prompts, list(lines)[error.index], error) if prompts else error) from None
 
 
 def _stream(lm: "LanguageModel", prompt: str, options: Options) -> int:

@@ -28,17 +28,21 @@ def read_prompt(argument: str | None) -> str:
 
 
 def read_prompts(path: Path, field: str | None) -> list[str]:
+    return list(prompts_by_line(path, field).values())
+
+
+def prompts_by_line(path: Path, field: str | None) -> dict[int, str]:
     """A prompt from each line that is not blank: the line itself or, in JSON Lines, its `field`."""
     if field is None and path.suffix.lower() in JSON_SUFFIXES:
         field = "prompt"
-    prompts = []
+    prompts = {}
     for number, line in enumerate(_decode(path).split("\n"), start=1):
         line = line.removeprefix("\ufeff")  # Files that were joined each bring their BOM.
         try:
             if line.strip():
-                prompts.append(checked_prompt(line if field is None else json_field(line, field)))
+                prompts[number] = checked_prompt(line if field is None else json_field(line, field))
         except ValueError as error:
-            raise ValueError(f"{_name(path)}, line {number}: {error}") from None
+            raise at_line(path, number, error) from None
     if not prompts:
         raise ValueError(f"{_name(path)} has no prompts: put one on each line")
     return prompts
@@ -75,7 +79,11 @@ def _decode(path: Path, limit: int = -1) -> str:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line, byte = error.object.count(b"\n", 0, error.start) + 1, error.object[error.start]
-        raise ValueError(f"{_name(path)}, line {line}: not UTF-8 text (byte 0x{byte:02x}): save it as UTF-8") from None
+        raise at_line(path, line, f"not UTF-8 text (byte 0x{byte:02x}): save it as UTF-8") from None
+
+
+def at_line(path: Path, number: int, cause: str | Exception) -> ValueError:
+    return ValueError(f"{_name(path)}, line {number}: {cause}")
 
 
 def _name(path: Path) -> str:

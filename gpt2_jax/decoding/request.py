@@ -17,6 +17,14 @@ _TEXT_OPTIONS = ("max_new_tokens", "seed", "bad_words", "stop_strings")
 _DEFAULT_MAX_NEW_TOKENS = 32
 
 
+class PromptError(ValueError):
+    """The model cannot take the prompt at `index`."""
+
+    def __init__(self, message: str, index: int = 0) -> None:
+        super().__init__(message)
+        self.index = index
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
     """The options of one call, for all its prompts."""
@@ -57,16 +65,23 @@ def encode_prompts(config: GPT2Config, tokenizer: Tokenizer, prompts: Sequence[s
     encoded = []
     for index, prompt in enumerate(prompts):
         name = "a prompt" if len(prompts) == 1 else f"the prompt at index {index}"
-        if not isinstance(prompt, str):
-            raise ValueError(f"{name} must be a str, got {type(prompt).__name__}: for ids, call gpt2_jax.generate")
-        if not prompt and config.bos_token_id is None:
-            raise ValueError(f"{name} is empty, and this model has no BOS token to start from: give it some text")
-        checked_prompt(prompt, name)
-        ids = np.array(tokenizer.encode_prompt(prompt) if prompt else [config.bos_token_id], np.int32)
-        check_room(config, len(ids), new, name)
-        check_ids(config, ids)
-        encoded.append(ids)
+        try:
+            encoded.append(_encode_prompt(config, tokenizer, prompt, new, name))
+        except ValueError as error:
+            raise PromptError(str(error), index) from None
     return encoded
+
+
+def _encode_prompt(config: GPT2Config, tokenizer: Tokenizer, prompt: str, new: int, name: str) -> np.ndarray:
+    if not isinstance(prompt, str):
+        raise ValueError(f"{name} must be a str, got {type(prompt).__name__}: for ids, call gpt2_jax.generate")
+    if not prompt and config.bos_token_id is None:
+        raise ValueError(f"{name} is empty, and this model has no BOS token to start from: give it some text")
+    checked_prompt(prompt, name)
+    ids = np.array(tokenizer.encode_prompt(prompt) if prompt else [config.bos_token_id], np.int32)
+    check_room(config, len(ids), new, name)
+    check_ids(config, ids)
+    return ids
 
 
 def check_strings(name: str, value: Any) -> list[str]:

@@ -84,6 +84,11 @@ def test_mistakes_get_one_line(cli, arguments, message):
     assert "\x1b" not in error
 
 
+def test_a_prompt_past_the_context_is_named_by_its_line(cli):
+    error = cli(*GENERATE, "--prompts", "-", stdin=b"the\n\n" + b"x" * 41).error
+    assert re.match("error: standard input, line 3: .* 41 tokens .* past the context of 48", error)
+
+
 def test_a_huge_pipe_is_refused_without_reading_it_all(cli):
     pipe = io.TextIOWrapper(io.BytesIO(b"a" * 10_000_000))
     assert "4,000,000 bytes or more" in cli(*GENERATE, stdin=pipe).error
