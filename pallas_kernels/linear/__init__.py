@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.backend import Backend, choose
 from pallas_kernels.dispatch import dispatch
-from pallas_kernels.linear import gradient, kernel, reference
+from pallas_kernels.linear import gradient, kernel, packed, reference
 from pallas_kernels.packed import Matrix, Packed
 
 
@@ -33,7 +33,7 @@ def linear(
     Returns:
       [..., out].
     """
-    dtype = x.dtype if isinstance(weight, Packed) else weight.dtype
+    is_packed, dtype = (True, x.dtype) if isinstance(weight, Packed) else (False, weight.dtype)
     if len(weight.shape) != 2 or x.shape[-1:] != weight.shape[1:] or x.dtype != dtype:
         raise ValueError(
             f"x must be [..., in] and weight [out, in], of one dtype, got {x.dtype}{list(x.shape)} and"
@@ -46,9 +46,10 @@ def linear(
     if out_dtype is None:
         out_dtype = x.dtype if residual is None else residual.dtype
     unsupported = kernel.unsupported(x, weight, residual, out_dtype)
+    floats = gradient.GELU_LAYER if gelu and residual is None else kernel.linear
     return dispatch(
-        choose("linear", backend, unsupported=unsupported, slower=kernel.slower(x, weight)),
-        gradient.GELU_LAYER if gelu and residual is None else kernel.linear,
+        choose("linear", backend, unsupported=unsupported, slower=None if is_packed else kernel.slower(x)),
+        packed.linear if is_packed else floats,
         reference.linear,
         *(x, weight, bias, residual),
         gelu=gelu,

@@ -17,9 +17,8 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import mosaic
 from pallas_kernels.backend import sm_count
-from pallas_kernels.linear import packed
 from pallas_kernels.mosaic import PER_COLUMN, Ref, along_columns, div, rem
-from pallas_kernels.packed import Matrix, Packed
+from pallas_kernels.packed import Matrix
 
 _CONSUMERS = 2
 _RING_BYTES = 160 * 1024
@@ -32,21 +31,17 @@ class Tuning:
     tile_n: int
     tile_k: int = 64
 
-    def stages(self, is_packed: bool) -> int:
-        """A packed weight takes a byte at most, and leaves each consumer room for two slices of floats."""
-        if is_packed:
-            room = _RING_BYTES - _CONSUMERS * 4 * self.tile_n * self.tile_k
-            return room // ((2 * self.tile_m + self.tile_n) * self.tile_k)
+    @property
+    def stages(self) -> int:
         return _RING_BYTES // (2 * (self.tile_m + self.tile_n) * self.tile_k)
 
 
-def tuning_for(rows: int, outputs: int, is_packed: bool) -> Tuning:
+def tuning_for(rows: int, outputs: int) -> Tuning:
     """The largest tile that still gives most multiprocessors one."""
-    smaller = [Tuning(64, 64, packed.DEPTH)] if is_packed else [Tuning(64, 64, 128), Tuning(64, 32, 128)]
-    for tuning in (Tuning(128, 128), Tuning(64, 128), *smaller):
+    for tuning in (Tuning(128, 128), Tuning(64, 128), Tuning(64, 64, 128)):
         if pl.cdiv(rows, tuning.tile_m) * pl.cdiv(outputs, tuning.tile_n) >= 0.7 * sm_count():
             return tuning
-    return smaller[-1]
+    return Tuning(64, 32, 128)
 
 
 def unsupported(x: jax.Array, weight: Matrix, residual: jax.Array | None, out_dtype: DTypeLike) -> str | None:
@@ -57,11 +52,9 @@ def unsupported(x: jax.Array, weight: Matrix, residual: jax.Array | None, out_dt
     return mosaic.unsupported_dtype(mosaic.HALF_FLOATS, x.dtype) or mosaic.unsupported_dtype(mosaic.FLOATS, out_dtype)
 
 
-def slower(x: jax.Array, weight: Matrix) -> str | None:
-    """Where XLA's matmul measures faster on an H100: with float weights and no more than one tile of rows."""
-    if isinstance(weight, Packed) or math.prod(x.shape[:-1]) > mosaic.WGMMA_ROWS:
-        return None
-    return f"XLA is faster up to {mosaic.WGMMA_ROWS} rows"
+def slower(x: jax.Array) -> str | None:
+    """Where XLA's matmul measures faster on an H100: with no more than one tile of rows."""
+    return f"XLA is faster up to {mosaic.WGMMA_ROWS} rows" if math.prod(x.shape[:-1]) <= mosaic.WGMMA_ROWS else None
 
 
 def tanh_gelu(x: jax.Array) -> jax.Array:
@@ -75,8 +68,7 @@ class _Pipeline(NamedTuple):
     """Step n uses slot n % stages, whichever consumer it is for."""
 
     x_smem: Ref  # [stages, tile_m, tile_k]
-    w_smem: list[Ref]  # [stages, tile_n, tile_k], or what that is packed as
-    floats_smem: Ref | None  # [consumers * 2, tile_n, tile_k]: packed weights, once dequantised
+    w_smem: Ref  # [stages, tile_n, tile_k]
     filled: Ref  # [consumers * stages]: each has its own, since a waiter may not miss a barrier's phase
     emptied: Ref  # [stages]
 
@@ -84,12 +76,12 @@ class _Pipeline(NamedTuple):
     def stages(self) -> int:
         return self.x_smem.shape[0]
 
-    def load(self, step: jax.Array, consumer: jax.Array, x: Ref, weights: list[Ref]) -> None:
+    def load(self, step: jax.Array, consumer: jax.Array, x: Ref, weight: Ref) -> None:
         slot = rem(step, self.stages)
         pl.when(step >= self.stages)(lambda: plgpu.barrier_wait(self.emptied.at[slot]))
         filled = self.filled.at[consumer * self.stages + slot]
-        for source, smem in zip((x, *weights), (self.x_smem, *self.w_smem), strict=True):
-            plgpu.copy_gmem_to_smem(source, smem.at[slot], filled)
+        plgpu.copy_gmem_to_smem(x, self.x_smem.at[slot], filled)
+        plgpu.copy_gmem_to_smem(weight, self.w_smem.at[slot], filled)
 
     def drain(self, steps: jax.Array) -> None:
         @pl.loop(jnp.maximum(steps - self.stages, 0), steps)
@@ -107,31 +99,20 @@ class _Pipeline(NamedTuple):
             def _(step: jax.Array) -> None:
                 slot = rem(step, self.stages)
                 plgpu.barrier_wait(self.filled.at[consumer * self.stages + slot])
-                plgpu.wgmma(acc, self.x_smem.at[slot], self._floats(consumer, step).transpose((1, 0)))
+                plgpu.wgmma(acc, self.x_smem.at[slot], self.w_smem.at[slot].transpose((1, 0)))
                 plgpu.wgmma_wait(1)  # this product stays in flight, and the one before is done with its slot
                 pl.when(step > first)(lambda: release(step - 1))
 
             return acc[...]
 
-        product = pl.run_scoped(accumulate, plgpu.ACC((self.x_smem.shape[1], self.w_smem[0].shape[1]), jnp.float32))
+        product = pl.run_scoped(accumulate, plgpu.ACC((self.x_smem.shape[1], self.w_smem.shape[1]), jnp.float32))
         release(first + steps - 1)
         return product
-
-    def _floats(self, consumer: jax.Array, step: jax.Array) -> Ref:
-        """A step's weights, as wgmma reads them. Packed ones are dequantised while the last step's product runs."""
-        arrived = [smem.at[rem(step, self.stages)] for smem in self.w_smem]
-        if self.floats_smem is None:
-            return arrived[0]
-        smem = self.floats_smem.at[2 * consumer + rem(step, 2)]
-        smem[...] = packed.dequantize(arrived, smem.dtype)
-        plgpu.commit_smem()
-        return smem
 
 
 class _Epilogue(NamedTuple):
     """One consumer's way out. A tile leaves in pieces, each through the buffer that its residual arrived in."""
 
-    row_terms: packed.RowTerms | None
     bias_ref: Ref | None
     residual_ref: Ref | None
     out_ref: Ref
@@ -149,8 +130,6 @@ class _Epilogue(NamedTuple):
             plgpu.copy_gmem_to_smem(self._window(self.residual_ref, top, left), self.smem, self.loaded)
 
     def finish(self, y: jax.Array, top: jax.Array, left: jax.Array, gelu: bool) -> None:
-        if self.row_terms is not None:
-            y = self.row_terms.apply(y, top, left)
         if self.bias_ref is not None:
             y += along_columns(mosaic.load(self.bias_ref.at[pl.ds(left, y.shape[1])], PER_COLUMN), y.shape)
         if self.before_gelu_ref is not None:
@@ -172,7 +151,7 @@ class _Epilogue(NamedTuple):
 
 def linear(
     x: jax.Array,
-    weight: Matrix,
+    weight: jax.Array,
     bias: jax.Array | None,
     residual: jax.Array | None,
     *,
@@ -188,9 +167,9 @@ def linear(
     # A swizzled TMA moves tiles of 8 rows by 64 columns, and can clip a lone tile.
     row_multiple = 8 if rows > 8 else 1
     x = mosaic.pad_to_multiples(x.reshape(rows, -1), row_multiple, 64)
-    streams, is_packed = packed.streams(weight), isinstance(weight, Packed)
-    outputs = streams[0].shape[0]
-    config = tuning or tuning_for(rows, outputs, is_packed)
+    weight = mosaic.pad_to_multiples(weight, 64, 64)
+    outputs = weight.shape[0]
+    config = tuning or tuning_for(rows, outputs)
     tile_m, tile_n, tile_k = config.tile_m, config.tile_n, config.tile_k
     piece = min(tile_n, _PIECE_BYTES // jnp.dtype(out_dtype).itemsize)
     tiles_m, tiles_n, steps = pl.cdiv(rows, tile_m), pl.cdiv(outputs, tile_n), pl.cdiv(x.shape[1], tile_k)
@@ -204,8 +183,8 @@ def linear(
         return rem(tile, tiles_m) * tile_m, div(tile, tiles_m) * tile_n
 
     def body(
-        x_ref: Ref, w_refs: list[Ref], epilogue_refs: tuple[Any, Ref, Ref], out_ref: Ref, kept_ref: Ref,
-        pipeline: _Pipeline, out_smem: Ref, residual_loaded: Ref,
+        x_ref: Ref, w_ref: Ref, epilogue_refs: tuple[Ref, Ref], out_ref: Ref, kept_ref: Ref, pipeline: _Pipeline,
+        out_smem: Ref, residual_loaded: Ref,
     ) -> None:  # fmt: skip
         turns = div(tiles_m * tiles_n - lax.axis_index("block") + blocks - 1, blocks)
 
@@ -214,10 +193,9 @@ def linear(
 
             @pl.loop(0, steps)
             def _(k: jax.Array) -> None:
-                x = x_ref.at[pl.ds(top, tile_m), pl.ds(k * tile_k, tile_k)]
-                pipeline.load(
-                    turn * steps + k, rem(turn, _CONSUMERS), x, packed.slices(w_refs, pipeline.w_smem, left, k)
-                )
+                depth = pl.ds(k * tile_k, tile_k)
+                sources = x_ref.at[pl.ds(top, tile_m), depth], w_ref.at[pl.ds(left, tile_n), depth]
+                pipeline.load(turn * steps + k, rem(turn, _CONSUMERS), *sources)
 
         def consume(turn: jax.Array) -> None:
             me = lax.axis_index("warpgroup")
@@ -240,13 +218,11 @@ def linear(
 
         mosaic.specialise(_CONSUMERS, producer, consumer)
 
-    stages = config.stages(is_packed)
     pipeline = _Pipeline(
-        mosaic.swizzled((stages, tile_m, tile_k), x.dtype),
-        packed.buffers(streams, stages, tile_n, tile_k),
-        mosaic.swizzled((_CONSUMERS * 2, tile_n, tile_k), x.dtype) if is_packed else None,
-        plgpu.Barrier(num_arrivals=1 + len(streams), num_barriers=_CONSUMERS * stages),
-        plgpu.Barrier(num_barriers=stages),
+        mosaic.swizzled((config.stages, tile_m, tile_k), x.dtype),
+        mosaic.swizzled((config.stages, tile_n, tile_k), x.dtype),
+        plgpu.Barrier(num_arrivals=2, num_barriers=_CONSUMERS * config.stages),
+        plgpu.Barrier(num_barriers=config.stages),
     )
     if bias is not None:
         bias = mosaic.pad_to_multiples(bias, max(tile_n, 64))
@@ -268,6 +244,6 @@ def linear(
         grid_names=("block",),
         num_threads=_CONSUMERS + 1,
         thread_name="warpgroup",
-    )(x, streams, (packed.RowTerms.of(weight, x, tile_m, tile_n), bias, residual))
+    )(x, weight, (bias, residual))
     out, kept = jax.tree.map(lambda padded: padded[:rows, : out_shape[-1]].reshape(out_shape), results)
     return (out, kept) if keep else out
