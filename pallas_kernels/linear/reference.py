@@ -105,20 +105,27 @@ def _folded_product(x: jax.Array, weight: Packed) -> jax.Array:
     XLA fuses a conversion into neither a matmul nor a fast reduction, but it does into an elementwise sum. So each row
     is cut into parts, their products are added up as vectors, and a small matmul sums what is left.
     """
-    wide = jnp.promote_types(x.dtype, jnp.float32)
-    row = pad_to_multiples(x.reshape(-1).astype(wide), RUN if isinstance(weight, Int4Matrix) else 1)
-    folds = max(n for n in range(1, _MOST_FOLDS + 1) if n == 1 or len(row) % (n * RUN) == 0)
-    if isinstance(weight, Int8Matrix):
-        parts = zip(jnp.split(weight.codes, folds, axis=1), jnp.split(row, folds), strict=True)
-        terms, rest = [codes.astype(wide) * part for codes, part in parts], jnp.zeros((), wide)
-    else:
-        runs, halves = weight.in_runs(), row.reshape(-1, 2, RUN // 2)
-        pairs, scales = (
-            runs.pairs.reshape(weight.shape[0], -1, RUN // 2),
-            lax.optimization_barrier(runs.scales.T.astype(wide)),
-        )
-        parts3 = zip(jnp.split(pairs, folds, 1), jnp.split(scales, folds, 1), jnp.split(halves, folds), strict=True)
-        terms = [((p & 15) * h[:, 0] + (p >> 4) * h[:, 1]) * s[..., None] for p, s, h in parts3]
-        rest = halves.sum((1, 2)) @ runs.offsets.astype(wide)
+    row = x.reshape(-1).astype(jnp.promote_types(x.dtype, jnp.float32))
+    terms, rest = _int8_terms(row, weight) if isinstance(weight, Int8Matrix) else _int4_terms(row, weight)
     total = lax.optimization_barrier(functools.reduce(operator.add, terms)).reshape(weight.shape[0], -1)
-    return (total @ jnp.ones(total.shape[1], wide) + rest).reshape(*x.shape[:-1], -1)
+    return (total @ jnp.ones(total.shape[1], row.dtype) + rest).reshape(*x.shape[:-1], -1)
+
+
+def _folds(inputs: int) -> int:
+    return max(n for n in range(1, _MOST_FOLDS + 1) if n == 1 or inputs % (n * RUN) == 0)
+
+
+def _int8_terms(row: jax.Array, weight: Int8Matrix) -> tuple[list[jax.Array], Any]:
+    """(Each part's products [out, ...], what is left to add to their sum)."""
+    parts = (jnp.split(array, _folds(len(row)), axis=-1) for array in (weight.codes, row))
+    return [codes.astype(row.dtype) * inputs for codes, inputs in zip(*parts, strict=True)], 0
+
+
+def _int4_terms(row: jax.Array, weight: Int4Matrix) -> tuple[list[jax.Array], Any]:
+    """The same. A run's offset multiplies the sum of its inputs."""
+    runs, halves = weight.in_runs(), pad_to_multiples(row, RUN).reshape(-1, 2, RUN // 2)
+    pairs, folds = runs.pairs.reshape(weight.shape[0], -1, RUN // 2), _folds(halves.size)
+    scales = lax.optimization_barrier(runs.scales.T.astype(row.dtype))
+    parts = zip(jnp.split(pairs, folds, 1), jnp.split(scales, folds, 1), jnp.split(halves, folds), strict=True)
+    terms = [((pair & 15) * x[:, 0] + (pair >> 4) * x[:, 1]) * scale[..., None] for pair, scale, x in parts]
+    return terms, halves.sum((1, 2)) @ runs.offsets.astype(row.dtype)
