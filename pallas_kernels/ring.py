@@ -11,19 +11,30 @@ from pallas_kernels.mosaic import Ref, rem
 
 
 class Ring(NamedTuple):
-    """Step n uses slot n % stages. Every reader must `wait` for and `release` every step, in order."""
+    """Step n uses slot n % stages. Every reader must `wait` for and `release` every step, in order.
+
+    Readers that share the steps out take a lane each instead, and a step is loaded in its reader's lane.
+    """
 
     smem: Ref  # [stages, ...]
-    filled: Ref  # a barrier a slot
+    filled: Ref  # a barrier a slot, for each lane: a waiter may not miss a phase
     emptied: Ref
+    lane: jax.Array | None = None
 
     @classmethod
-    def scratch(cls, smem: Any, *, readers: int, copies: int = 1) -> "Ring":
+    def scratch(cls, smem: Any, *, readers: int, copies: int = 1, lanes: int = 1) -> "Ring":
         """The scratch types of a ring over `smem`, a `plgpu.SMEM` [stages, ...], filled by `copies` TMAs a step."""
-        return cls(smem, *(plgpu.Barrier(num_arrivals=n, num_barriers=smem.shape[0]) for n in (copies, readers)))
+        filled = plgpu.Barrier(num_arrivals=copies, num_barriers=lanes * smem.shape[0])
+        return cls(smem, filled, plgpu.Barrier(num_arrivals=readers, num_barriers=smem.shape[0]))
+
+    def in_lane(self, lane: jax.Array) -> "Ring":
+        return self._replace(lane=lane)
 
     def _slot(self, step: jax.Array) -> jax.Array:
         return rem(step, self.smem.shape[0])
+
+    def _filled(self, slot: jax.Array) -> Ref:
+        return self.filled.at[slot if self.lane is None else self.lane * self.smem.shape[0] + slot]
 
     def claim(self, step: jax.Array) -> Ref:
         """The producer waits until the step's slot is free, and gets it."""
@@ -33,14 +44,14 @@ class Ring(NamedTuple):
 
     def load(self, step: jax.Array, *sources: Ref) -> None:
         """The producer starts to fill the step's slot from global memory. Several sources go one below another."""
-        smem, filled = self.claim(step), self.filled.at[self._slot(step)]
+        smem, filled = self.claim(step), self._filled(self._slot(step))
         for index, source in enumerate(sources):
-            rows = pl.ds(index * source.shape[0], source.shape[0])
+            rows = pl.ds(sum(above.shape[0] for above in sources[:index]), source.shape[0])
             plgpu.copy_gmem_to_smem(source, smem if len(sources) == 1 else smem.at[rows], filled)
 
     def publish(self, step: jax.Array) -> None:
         """The producer hands over a slot that it claimed and filled by itself."""
-        plgpu.barrier_arrive(self.filled.at[self._slot(step)])
+        plgpu.barrier_arrive(self._filled(self._slot(step)))
 
     def drain(self, steps: jax.Array) -> None:
         """The producer waits for the last releases: a barrier may not end with a phase that nobody observed."""
@@ -52,7 +63,7 @@ class Ring(NamedTuple):
     def wait(self, step: jax.Array) -> Ref:
         """A reader waits until the step's slot is full, and gets it."""
         slot = self._slot(step)
-        plgpu.barrier_wait(self.filled.at[slot])
+        plgpu.barrier_wait(self._filled(slot))
         return self.smem.at[slot]
 
     def release(self, step: jax.Array) -> None:

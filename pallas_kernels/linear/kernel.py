@@ -19,6 +19,7 @@ from pallas_kernels import mosaic
 from pallas_kernels.backend import sm_count
 from pallas_kernels.mosaic import PER_COLUMN, Ref, along_columns, div, rem
 from pallas_kernels.packed import Matrix
+from pallas_kernels.ring import Ring
 
 _CONSUMERS = 2
 _RING_BYTES = 160 * 1024
@@ -64,50 +65,22 @@ def tanh_gelu(x: jax.Array) -> jax.Array:
     return x * root * root  # one instruction and a multiply, where a division takes about ten
 
 
-class _Pipeline(NamedTuple):
-    """Step n uses slot n % stages, whichever consumer it is for."""
+def _multiply(ring: Ring, first: jax.Array, steps: int, config: Tuning) -> jax.Array:
+    """Sums x w^T over steps [first, first + steps) -> float32 [tile_m, tile_n]. A slot has x above the weights."""
 
-    x_smem: Ref  # [stages, tile_m, tile_k]
-    w_smem: Ref  # [stages, tile_n, tile_k]
-    filled: Ref  # [consumers * stages]: each has its own, since a waiter may not miss a barrier's phase
-    emptied: Ref  # [stages]
-
-    @property
-    def stages(self) -> int:
-        return self.x_smem.shape[0]
-
-    def load(self, step: jax.Array, consumer: jax.Array, x: Ref, weight: Ref) -> None:
-        slot = rem(step, self.stages)
-        pl.when(step >= self.stages)(lambda: plgpu.barrier_wait(self.emptied.at[slot]))
-        filled = self.filled.at[consumer * self.stages + slot]
-        plgpu.copy_gmem_to_smem(x, self.x_smem.at[slot], filled)
-        plgpu.copy_gmem_to_smem(weight, self.w_smem.at[slot], filled)
-
-    def drain(self, steps: jax.Array) -> None:
-        @pl.loop(jnp.maximum(steps - self.stages, 0), steps)
+    def accumulate(acc: Ref) -> jax.Array:
+        @pl.loop(first, first + steps)
         def _(step: jax.Array) -> None:
-            plgpu.barrier_wait(self.emptied.at[rem(step, self.stages)])
+            slot = ring.wait(step)
+            plgpu.wgmma(acc, slot.at[: config.tile_m], slot.at[config.tile_m :].transpose((1, 0)))
+            plgpu.wgmma_wait(1)  # this product stays in flight, and the one before is done with its slot
+            pl.when(step > first)(lambda: ring.release(step - 1))
 
-    def multiply(self, consumer: jax.Array, first: jax.Array, steps: int) -> jax.Array:
-        """Sums x w^T over steps [first, first + steps) -> float32 [tile_m, tile_n]."""
+        return acc[...]
 
-        def release(step: jax.Array) -> None:
-            plgpu.barrier_arrive(self.emptied.at[rem(step, self.stages)])
-
-        def accumulate(acc: Ref) -> jax.Array:
-            @pl.loop(first, first + steps)
-            def _(step: jax.Array) -> None:
-                slot = rem(step, self.stages)
-                plgpu.barrier_wait(self.filled.at[consumer * self.stages + slot])
-                plgpu.wgmma(acc, self.x_smem.at[slot], self.w_smem.at[slot].transpose((1, 0)))
-                plgpu.wgmma_wait(1)  # this product stays in flight, and the one before is done with its slot
-                pl.when(step > first)(lambda: release(step - 1))
-
-            return acc[...]
-
-        product = pl.run_scoped(accumulate, plgpu.ACC((self.x_smem.shape[1], self.w_smem.shape[1]), jnp.float32))
-        release(first + steps - 1)
-        return product
+    product = pl.run_scoped(accumulate, plgpu.ACC((config.tile_m, config.tile_n), jnp.float32))
+    ring.release(first + steps - 1)
+    return product
 
 
 class _Epilogue(NamedTuple):
@@ -183,7 +156,7 @@ def linear(
         return rem(tile, tiles_m) * tile_m, div(tile, tiles_m) * tile_n
 
     def body(
-        x_ref: Ref, w_ref: Ref, epilogue_refs: tuple[Ref, Ref], out_ref: Ref, kept_ref: Ref, pipeline: _Pipeline,
+        x_ref: Ref, w_ref: Ref, epilogue_refs: tuple[Ref, Ref], out_ref: Ref, kept_ref: Ref, ring: Ring,
         out_smem: Ref, residual_loaded: Ref,
     ) -> None:  # fmt: skip
         turns = div(tiles_m * tiles_n - lax.axis_index("block") + blocks - 1, blocks)
@@ -195,14 +168,14 @@ def linear(
             def _(k: jax.Array) -> None:
                 depth = pl.ds(k * tile_k, tile_k)
                 sources = x_ref.at[pl.ds(top, tile_m), depth], w_ref.at[pl.ds(left, tile_n), depth]
-                pipeline.load(turn * steps + k, rem(turn, _CONSUMERS), *sources)
+                ring.in_lane(rem(turn, _CONSUMERS)).load(turn * steps + k, *sources)
 
         def consume(turn: jax.Array) -> None:
             me = lax.axis_index("warpgroup")
             epilogue = _Epilogue(*epilogue_refs, out_ref, kept_ref, out_smem.at[me], residual_loaded.at[me])
             top, left = corner(turn)
             epilogue.prepare(top, left)
-            tile = pipeline.multiply(me, turn * steps, steps)
+            tile = _multiply(ring.in_lane(me), turn * steps, steps, config)
             for offset in range(0, tile_n, piece):
                 if offset:
                     epilogue.prepare(top, left + offset)
@@ -210,7 +183,7 @@ def linear(
 
         def producer() -> None:
             pl.loop(0, turns)(produce)
-            pipeline.drain(turns * steps)
+            ring.drain(turns * steps)
 
         def consumer() -> None:
             pl.loop(lax.axis_index("warpgroup"), turns, step=_CONSUMERS)(consume)
@@ -218,12 +191,7 @@ def linear(
 
         mosaic.specialise(_CONSUMERS, producer, consumer)
 
-    pipeline = _Pipeline(
-        mosaic.swizzled((config.stages, tile_m, tile_k), x.dtype),
-        mosaic.swizzled((config.stages, tile_n, tile_k), x.dtype),
-        plgpu.Barrier(num_arrivals=2, num_barriers=_CONSUMERS * config.stages),
-        plgpu.Barrier(num_barriers=config.stages),
-    )
+    slots = mosaic.swizzled((config.stages, tile_m + tile_n, tile_k), x.dtype)
     if bias is not None:
         bias = mosaic.pad_to_multiples(bias, max(tile_n, 64))
     if residual is not None:
@@ -236,7 +204,7 @@ def linear(
         params={"approx_math": True},
         out_type=(out_type, out_type if keep else None),
         scratch_types=[
-            pipeline,
+            Ring.scratch(slots, readers=1, copies=2, lanes=_CONSUMERS),
             mosaic.swizzled((_CONSUMERS, tile_m, piece), out_dtype),
             plgpu.Barrier(num_barriers=_CONSUMERS),
         ],
