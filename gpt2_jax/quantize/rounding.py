@@ -15,9 +15,9 @@ from gpt2_jax.quantize.scheme import Scheme
 from pallas_kernels.packed import Int4Matrix, Int8Matrix, Packed
 
 _BLOCK = 64  # inputs rounded one by one, between two large matmuls
-_SHRINKS = (1.0, 0.95, 0.9, 0.85)
-_DAMPING = 0.01
-_PRIOR = 0.1
+_CUTS = (0, 0.025, 0.05)  # the shares of a group's range that may be clipped at either end
+_DAMPING = 0.01  # of a typical input's variance, added to each
+_PRIOR = 0.1  # the same, times the ratio of inputs to tokens
 
 _dot = functools.partial(jnp.matmul, precision="highest")
 
@@ -68,12 +68,11 @@ def round_matrix(
 def _spread(moments: Moments) -> tuple[jax.Array, jax.Array]:
     """The inputs' mean and covariance. The fewer the tokens, the less is believed of how inputs vary together."""
     mean = moments.first / moments.count
-    covariance = moments.second / moments.count - jnp.outer(mean, mean)
-    variance = jnp.diag(covariance)
-    damping = (_DAMPING + _PRIOR * len(mean) / moments.count) * jnp.median(variance) + 1e-4 * jnp.diag(
-        moments.second
-    ) / moments.count
-    return mean, covariance + jnp.diag(damping + 1e-12)
+    second = moments.second / moments.count
+    covariance = second - jnp.outer(mean, mean)
+    damping = (_DAMPING + _PRIOR * len(mean) / moments.count) * jnp.median(jnp.diag(covariance))
+    # The other two terms keep it positive definite, through that subtraction's rounding and for inputs that are all 0.
+    return mean, covariance + jnp.diag(damping + 1e-4 * jnp.diag(second) + 1e-12)
 
 
 def _int4_grid(weights: jax.Array, importance: jax.Array, group_size: int) -> _Grid:
@@ -81,23 +80,19 @@ def _int4_grid(weights: jax.Array, importance: jax.Array, group_size: int) -> _G
     spare = -len(weights) % group_size
     grouped = jnp.pad(weights, ((0, spare), (0, 0)), mode="edge").reshape(-1, group_size, weights.shape[1])
     importance = jnp.pad(importance, (0, spare)).reshape(-1, group_size, 1)
+    shares = importance / importance.sum(1, keepdims=True)
     low, high = grouped.min(1, keepdims=True), grouped.max(1, keepdims=True)
 
     def attempt(best: jax.Array, cuts: jax.Array) -> tuple[jax.Array, None]:
-        # reduce_precision, since XLA may drop a conversion to float16 and back.
-        scales, offsets = (
-            lax.reduce_precision(value, 5, 10)
-            for value in ((high - low) * (1 - cuts.sum()) / 15, low + (high - low) * cuts[0])
-        )
-        error = (importance * _Grid(scales, offsets, 0, 15).nearest(grouped)[1] ** 2).sum(1, keepdims=True)
+        scales, offsets = _to_float16((high - low) * (1 - cuts.sum()) / 15), low + (high - low) * cuts[0]
+        left = _Grid(scales, offsets, 0, 15).nearest(grouped)[1]  # whose mean the offset takes up
+        offsets = _to_float16(offsets + (shares * left).sum(1, keepdims=True))
+        error = (shares * _Grid(scales, offsets, 0, 15).nearest(grouped)[1] ** 2).sum(1, keepdims=True)
         return jnp.where(error < best[0], jnp.stack([error, scales, offsets]), best), None
 
     cuts = jnp.array([(below, above) for below in _CUTS for above in _CUTS])
     _, scales, offsets = lax.scan(attempt, jnp.full((3, *low.shape), jnp.inf), cuts)[0][:, :, 0]
     return _Grid(scales, offsets, 0, 15)
-
-
-_CUTS = (0, 0.025, 0.05)
 
 
 def _compensated(weights: jax.Array, covariance: jax.Array, grid: _Grid, groups: jax.Array) -> jax.Array:
@@ -126,3 +121,8 @@ def _compensated(weights: jax.Array, covariance: jax.Array, grid: _Grid, groups:
 
     _, codes = lax.scan(round_block, jnp.zeros_like(weights), jnp.arange(0, size, _BLOCK))
     return codes.reshape(weights.shape)[jnp.argsort(order)]
+
+
+def _to_float16(x: jax.Array) -> jax.Array:
+    """Rounds, but stays float32. XLA may drop a conversion there and back."""
+    return lax.reduce_precision(x, exponent_bits=5, mantissa_bits=10)
