@@ -19,10 +19,11 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import mosaic
 from pallas_kernels.backend import sm_count
-from pallas_kernels.linear.kernel import tanh_gelu
+from pallas_kernels.linear import kernel
 from pallas_kernels.mosaic import PER_COLUMN, PER_ROW, TILE, WGMMA_ROWS, Ref, along_columns, along_rows, div, rem
 from pallas_kernels.packed import RUN, Int4Matrix, Int8Matrix, Packed
 
+_MANY_ROWS = 1024
 _SHARED_BYTES = 108 * 1024
 _ALIGNMENT = 64  # of both of a matrix's sides, for TMA's swizzled tiles
 
@@ -152,7 +153,15 @@ def _streamed(weight: Packed) -> list[jax.Array]:
     return [mosaic.pad_to_multiples(weight.codes, _ALIGNMENT, _ALIGNMENT)]
 
 
-def linear(
+def linear(x: jax.Array, weight: Packed, bias: jax.Array | None, residual: jax.Array | None, **options: Any) -> Any:
+    """Each tile of rows dequantises the weights again. With many, doing it once beforehand measures faster."""
+    if math.prod(x.shape[:-1]) < _MANY_ROWS:
+        return _in_registers(x, weight, bias, residual, **options)
+    x, weight = lax.optimization_barrier((x, weight))  # so that the floats last no longer than this product
+    return kernel.linear(x, weight.dequantize(x.dtype), bias, residual, **options)
+
+
+def _in_registers(
     x: jax.Array,
     weight: Packed,
     bias: jax.Array | None,
@@ -161,14 +170,13 @@ def linear(
     gelu: bool,
     out_dtype: DTypeLike,
     interpret: bool,
-    tuning: Tuning | None = None,
 ) -> jax.Array:
     """x [..., in] and weight [out, in] -> [..., out]."""
     out_shape, rows = (*x.shape[:-1], weight.shape[0]), math.prod(x.shape[:-1])
     row_multiple = 8 if rows > 8 else 1  # as in the kernel for floats
     x, weights = mosaic.pad_to_multiples(x.reshape(rows, -1), row_multiple, _ALIGNMENT), _streamed(weight)
     outputs = len(weights[0])
-    config = tuning or tuning_for(rows, outputs)
+    config = tuning_for(rows, outputs)
     tiles_m, tiles_n = pl.cdiv(rows, config.tile_m), pl.cdiv(outputs, config.tile_n)
 
     def body(
@@ -187,7 +195,7 @@ def linear(
             if offset == 0:
                 product = pipeline.multiply(x_ref, weight_refs, top, left)
             y = terms.apply(product[offset : offset + WGMMA_ROWS], top, left)
-            y = plgpu.layout_cast(tanh_gelu(y) if gelu else y, plgpu.Layout.WGMMA_TRANSPOSED)
+            y = plgpu.layout_cast(kernel.tanh_gelu(y) if gelu else y, plgpu.Layout.WGMMA_TRANSPOSED)
             if residual_ref is not None:
                 plgpu.barrier_wait(loaded)
                 y += mosaic.load(turned, plgpu.Layout.WGMMA_TRANSPOSED)

@@ -63,12 +63,19 @@ def test_gradients(gelu):
 
 
 @pytest.mark.parametrize(
-    ("kind", "rows", "inputs", "outputs"),
-    [("int8", 70, 192, 130), ("head", 130, 128, 200), ("int4/32", 1, 200, 70), ("int4/128", 70, 320, 130)],
+    ("kind", "rows", "inputs", "outputs", "dtype"),
+    [
+        ("int8", 70, 320, 130, jnp.bfloat16),
+        ("head", 130, 128, 200, np.float16),
+        ("head", 1024, 128, 64, np.float16),
+        ("int4/32", 1, 200, 70, np.float16),
+        ("int4/128", 70, 320, 130, jnp.bfloat16),
+    ],
 )
-def test_packed_weights(kind, rows, inputs, outputs, few_multiprocessors):
-    x, weight, bias = operands(rows, inputs, outputs)
-    assert_parity(linear, x, packed(weight, kind)[0], bias, gelu=kind != "head")
+def test_packed_weights(kind, rows, inputs, outputs, dtype, few_multiprocessors):
+    x, weight, bias = operands(rows, inputs, outputs, dtype)
+    extra = {"gelu": True} if dtype == np.float16 else {"residual": normal(3, (rows, outputs), np.float32)}
+    assert_parity(linear, x, packed(weight, kind)[0], bias, kernel_dtype=dtype, **extra)
 
 
 @pytest.mark.parametrize("rows", [1, 3])
