@@ -19,9 +19,9 @@ from gpt2_jax.quantize.rounding import round_matrix
 from tests.models import shapes_only, tiny_model
 from tests.parity.rule import KERNELS, needs_pallas
 
-SMALL = dict(n_layer=1, n_head=1, n_embd=64)
+SMALL = dict(n_layer=1, n_head=1, n_embd=64, n_positions=64)  # every row is as long, so little compiles twice
 TEXT = "Pack my box with five dozen liquor jugs. " * 8
-TOKENS = np.random.default_rng(0).integers(200, size=(2, 24))
+TOKENS = np.random.default_rng(0).integers(200, size=(2, 64))
 OPTIONS = dict(max_new_tokens=6, bad_words_ids=[[id] for id in (*range(32), *range(127, 200))])
 INT8, INT4 = Scheme(8, None), Scheme(4, 32)
 
@@ -73,10 +73,10 @@ def test_calibration_halves_the_error_where_inputs_vary_together(scheme):
 def test_moments_are_those_of_each_matrixs_input():
     model = original().model
     ((qkv, out, up, down),) = moments_by_block(model, TOKENS)
-    x = np.asarray(model.h[0].ln_1(model.wte[...][TOKENS] + model.wpe[...][:24])).reshape(-1, 64)
+    x = np.asarray(model.h[0].ln_1(model.wte[...][TOKENS] + model.wpe[...][:64])).reshape(-1, 64)
     np.testing.assert_allclose(qkv.second, x.T @ x, atol=1e-3)
     np.testing.assert_allclose(qkv.first, x.sum(0), atol=1e-3)
-    assert [(m.count, len(m.first)) for m in (out, up, down)] == [(48, 64), (48, 64), (48, 256)]
+    assert [(m.count, len(m.first)) for m in (out, up, down)] == [(128, 64), (128, 64), (128, 256)]
 
 
 @pytest.mark.parametrize(("kind", "most"), [("int8", 1e-3), ("int4", 0.1)])
@@ -119,7 +119,7 @@ def test_no_float_matrix_is_kept_between_steps():
 @needs_pallas
 def test_the_persistent_kernel_steps_a_quantised_model():
     model, reference = (
-        quantize(tiny_model(backend=name, dtype="float16", **SMALL), INT4) for name in (KERNELS, "reference")
+        quantize(tiny_model(backend=name, dtype="float16", **SMALL), INT8) for name in (KERNELS, "reference")
     )
     assert persistent.stack_for(model, 1, None) is persistent.stack_for(model, 2, None) is not None
     got, expected = (gpt2_jax.decode_step(m, np.array([5]), KVCache.create(m, 1))[0] for m in (model, reference))

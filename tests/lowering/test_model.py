@@ -47,12 +47,12 @@ def test_a_large_batch_decodes_op_by_op(build, size):
 
 @pytest.mark.parametrize(
     ("size", "batch", "scheme", "cache_dtype"),
-    [("1558M", 1, Scheme(8, None), None), ("774M", 32, Scheme(4, 128), None), ("124M", 256, Scheme(4, 32), "int8")],
+    [("1558M", 32, Scheme(4, 128), None), ("124M", 256, Scheme(8, None), "int8")],
 )
 def test_a_quantised_model_decodes_in_kernels_too(build, size, batch, scheme, cache_dtype):
     model = jax.eval_shape(functools.partial(quantize, scheme=scheme), model_of(size, cache_dtype=cache_dtype))
     kernels = kernels_in(build(generate, model, Shape((batch, 100), jnp.int32)))
-    assert kernels >= PREFILL | {"linear"} and ("decode_step" in kernels) == (batch <= 32)
+    assert kernels >= PREFILL | {"packed_linear", "decode_step" if batch <= 32 else "decode_attention"}
 
 
 def test_sampling_in_bfloat16_with_a_window(build):

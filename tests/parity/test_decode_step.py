@@ -84,13 +84,12 @@ def check_packed(kind, lengths, heads):
     np.testing.assert_allclose(plain[0], truth[0], atol=0.03)
 
 
-@pytest.mark.parametrize(("kind", "lengths", "heads"), [("int8", [70], 2), ("int4/128", [5, 96, 70], 1)])
-def test_packed_matrices(kind, lengths, heads):
-    check_packed(kind, lengths, heads)
+def test_packed_matrices():
+    check_packed("int4/128", [5, 96, 70], 1)
 
 
 @needs_gpu
-@pytest.mark.parametrize(("kind", "rows", "heads"), [("int4/64", 1, 25), ("int8", 20, 12)])
+@pytest.mark.parametrize(("kind", "rows", "heads"), [("int4/64", 1, 25), ("int8", 1, 12), ("int8", 20, 12)])
 def test_packed_matrices_in_several_slots(kind, rows, heads):
     check_packed(kind, 90 - np.arange(rows), heads)
 
