@@ -46,7 +46,11 @@ class Linear(nnx.Module):
         self.backend = Preferred(backend)
 
     def __call__(self, x: jax.Array, *, gelu: bool = False, residual: jax.Array | None = None) -> jax.Array:
-        return ops.linear(x, stored(self.weight), self.bias[...], gelu=gelu, residual=residual, backend=self.backend)
+        return ops.linear(x, *self.arrays, gelu=gelu, residual=residual, backend=self.backend)
+
+    @property
+    def arrays(self) -> tuple[Any, jax.Array]:
+        return stored(self.weight), self.bias[...]
 
 
 class LayerNorm(nnx.Module):
@@ -79,19 +83,24 @@ class Block(nnx.Module):
             c_fc=linear(width, config.mlp_width, std), c_proj=linear(config.mlp_width, width, residual_std)
         )
 
-    def __call__(self, x: jax.Array, attend: Attend, dropout: Dropout = NO_DROPOUT) -> jax.Array:
+    def __call__(self, x: jax.Array, attend: Attend, dropout: Dropout = NO_DROPOUT, *, fuse: bool = False) -> jax.Array:
+        """With `fuse`, the MLP is one op, whose gradient is faster, and not a call of each `Linear`."""
         normed, x = self.ln_1(x, pass_through=True)
         qkv = self.attn.c_attn(normed)
         mixed = attend(qkv.reshape(*x.shape[:2], -1, self.head_dim))
         x = _add(x, self.attn.c_proj, mixed.reshape(x.shape), dropout.at(0))
         normed, x = self.ln_2(x, pass_through=True)
-        hidden = self.mlp.c_fc(normed, gelu=self.activation is None)
+        up, down = self.mlp.c_fc, self.mlp.c_proj
+        if fuse and self.activation is None:
+            mlp = functools.partial(ops.mlp, up=up.arrays, down=down.arrays, backend=up.backend)
+            return _add(x, mlp, normed, dropout.at(1))
+        hidden = up(normed, gelu=self.activation is None)
         if self.activation:
             hidden = self.activation(hidden.astype(jnp.float32)).astype(hidden.dtype)
-        return _add(x, self.mlp.c_proj, hidden, dropout.at(1))
+        return _add(x, down, hidden, dropout.at(1))
 
 
-def _add(x: jax.Array, projection: Linear, branch: jax.Array, dropout: Dropout) -> jax.Array:
+def _add(x: jax.Array, projection: Callable[..., jax.Array], branch: jax.Array, dropout: Dropout) -> jax.Array:
     """x + dropout(projection(branch)). With no dropout, the sum is part of the matmul."""
     return x + dropout(projection(branch)) if dropout.rate else projection(branch, residual=x)
 
@@ -157,7 +166,7 @@ class GPT2(nnx.Module):
         x = dropout.at(0)(self.embed(tokens, positions_in_segments(tokens, segment_ids), lengths))
         for layer, block in enumerate(self.h):
             attend = functools.partial(self.attend, layer, lengths=lengths, segment_ids=segment_ids)
-            run = functools.partial(block, attend=attend, dropout=dropout.at(1 + layer))
+            run = functools.partial(block, attend=attend, dropout=dropout.at(1 + layer), fuse=True)
             x = jax.checkpoint(run)(x) if remat else run(x)
         return self.ln_f(x)
 

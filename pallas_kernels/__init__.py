@@ -5,7 +5,7 @@ from pallas_kernels.decode_attention import QuantizedCache, decode_attention
 from pallas_kernels.decode_step import decode_step
 from pallas_kernels.elementwise import gelu, residual_add, softmax
 from pallas_kernels.embedding import embed
-from pallas_kernels.linear import linear
+from pallas_kernels.linear import linear, mlp
 from pallas_kernels.logprobs import cross_entropy, greedy_token, token_logprobs
 from pallas_kernels.norm import layer_norm, rms_norm
 from pallas_kernels.packed import Int4Matrix, Int8Matrix
@@ -24,6 +24,7 @@ __all__ = [
     "greedy_token",
     "layer_norm",
     "linear",
+    "mlp",
     "packed_attention",
     "residual_add",
     "rms_norm",

@@ -1,12 +1,16 @@
 """The dense layer, with its bias, activation and residual fused."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from pallas_kernels.backend import Backend, choose
 from pallas_kernels.dispatch import dispatch
 from pallas_kernels.linear import gradient, kernel, packed, reference
+from pallas_kernels.linear.reference import Layer
 from pallas_kernels.packed import Matrix, Packed
 
 
@@ -33,7 +37,42 @@ def linear(
     Returns:
       [..., out].
     """
-    is_packed, dtype = (True, x.dtype) if isinstance(weight, Packed) else (False, weight.dtype)
+    out_dtype = _check(x, weight, bias, residual, out_dtype)
+    unsupported = kernel.unsupported(x, weight, residual, out_dtype)
+    is_packed = isinstance(weight, Packed)
+    floats = gradient.GELU_LAYER if gelu and residual is None else kernel.linear
+    return dispatch(
+        choose("linear", backend, unsupported=unsupported, slower=None if is_packed else kernel.slower(x)),
+        packed.linear if is_packed else floats,
+        reference.linear,
+        *(x, weight, bias, residual),
+        gelu=gelu,
+        out_dtype=out_dtype,
+    )
+
+
+def mlp(
+    x: jax.Array, up: Layer, down: Layer, *, residual: jax.Array | None = None, backend: Backend = "auto"
+) -> jax.Array:
+    """`linear` with GELU by `up`, then `linear` by `down`, each a (weight, bias).
+
+    It gives what the two calls give, but the gradient goes back through the GELU in a matmul's epilogue.
+    """
+    if isinstance(up[0], Packed) or isinstance(down[0], Packed):
+        return linear(linear(x, *up, gelu=True, backend=backend), *down, residual=residual, backend=backend)
+    _check(x, *up, None, None)
+    hidden = jax.ShapeDtypeStruct((*x.shape[:-1], len(up[0])), x.dtype)
+    out_dtype = _check(hidden, *down, residual, None)
+    unsupported = kernel.unsupported(x, up[0], None, x.dtype) or kernel.unsupported(x, down[0], residual, out_dtype)
+    choice = choose("linear", backend, unsupported=unsupported, slower=kernel.slower(x))
+    return dispatch(choice, gradient.MLP, reference.mlp, x, up, down, residual, out_dtype=out_dtype)
+
+
+def _check(
+    x: Any, weight: Matrix, bias: jax.Array | None, residual: jax.Array | None, out_dtype: DTypeLike | None
+) -> np.dtype:
+    """Returns the output's dtype."""
+    dtype = x.dtype if isinstance(weight, Packed) else weight.dtype
     if len(weight.shape) != 2 or x.shape[-1:] != weight.shape[1:] or x.dtype != dtype:
         raise ValueError(
             f"x must be [..., in] and weight [out, in], of one dtype, got {x.dtype}{list(x.shape)} and"
@@ -45,13 +84,4 @@ def linear(
         raise ValueError(f"residual must have the output's shape {out_shape}, got {residual.shape}")
     if out_dtype is None:
         out_dtype = x.dtype if residual is None else residual.dtype
-    unsupported = kernel.unsupported(x, weight, residual, out_dtype)
-    floats = gradient.GELU_LAYER if gelu and residual is None else kernel.linear
-    return dispatch(
-        choose("linear", backend, unsupported=unsupported, slower=None if is_packed else kernel.slower(x)),
-        packed.linear if is_packed else floats,
-        reference.linear,
-        *(x, weight, bias, residual),
-        gelu=gelu,
-        out_dtype=jnp.dtype(out_dtype),
-    )
+    return jnp.dtype(out_dtype)

@@ -1,7 +1,7 @@
-"""The gradient of a layer that ends in GELU.
+"""The gradients of a layer that ends in GELU, and of the MLP that begins with one.
 
-Any other layer is linear, so the reference's gradient recomputes nothing for it. This one needs the GELU's input, which
-the kernel writes beside its output.
+Any other layer is linear, so the reference's gradient recomputes nothing for it. These need the GELU's input, which the
+kernel writes beside its output.
 """
 
 import functools
@@ -9,9 +9,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
 
 from pallas_kernels.dispatch import WithGradient
 from pallas_kernels.linear import kernel, reference
+from pallas_kernels.linear.reference import Layer
+
+_affine = functools.partial(reference.linear, residual=None, gelu=False, out_dtype=jnp.float32)
 
 
 def _remember(x: jax.Array, weight: jax.Array, bias: jax.Array | None, residual: None, **options: Any) -> Any:
@@ -22,8 +27,31 @@ def _remember(x: jax.Array, weight: jax.Array, bias: jax.Array | None, residual:
 def _backward(kept: tuple[Any, ...], cotangent: jax.Array, **_: Any) -> Any:
     *operands, before_gelu = kept
     _, through_gelu = jax.vjp(reference.tanh_gelu, before_gelu.astype(jnp.float32))
-    affine = functools.partial(reference.linear, gelu=False, out_dtype=jnp.float32)
-    return jax.vjp(affine, *operands, None)[1](*through_gelu(cotangent.astype(jnp.float32)))
+    return *jax.vjp(_affine, *operands)[1](*through_gelu(cotangent.astype(jnp.float32))), None
+
+
+def _mlp(
+    x: jax.Array, up: Layer, down: Layer, residual: Any, *, out_dtype: DTypeLike, interpret: bool, keep: bool = False
+) -> Any:
+    first = kernel.linear(x, *up, None, gelu=True, out_dtype=x.dtype, interpret=interpret, keep=keep)
+    hidden = first[0] if keep else first
+    out = kernel.linear(hidden, *down, residual, gelu=False, out_dtype=out_dtype, interpret=interpret)
+    return (out, (x, up, down, residual, *first)) if keep else out
+
+
+def _mlp_backward(kept: tuple[Any, ...], cotangent: jax.Array, *, out_dtype: DTypeLike, interpret: bool) -> Any:
+    x, up, (weight, bias), residual, hidden, before_gelu = kept
+    d_out = cotangent.astype(x.dtype)
+    d_before_gelu = kernel.linear(
+        d_out, weight.T, None, before_gelu, gelu=False, out_dtype=x.dtype, interpret=interpret, backward=True
+    )
+    d_weight = jnp.einsum("...o,...i->oi", d_out, hidden)
+    d_bias = None if bias is None else d_out.reshape(-1, len(bias)).sum(0, jnp.float32).astype(bias.dtype)
+    # XLA would otherwise leave the weight's gradient to the end, and keep its operands until then.
+    d_before_gelu, d_down = lax.optimization_barrier((d_before_gelu, (d_weight, d_bias)))
+    dx, *d_up = jax.vjp(_affine, x, *up)[1](d_before_gelu.astype(jnp.float32))
+    return dx, tuple(d_up), d_down, None if residual is None else cotangent
 
 
 GELU_LAYER = WithGradient(kernel.linear, _remember, _backward)
+MLP = WithGradient(_mlp, functools.partial(_mlp, keep=True), _mlp_backward)

@@ -24,6 +24,9 @@ from pallas_kernels.ring import Ring
 _CONSUMERS = 2
 _RING_BYTES = 160 * 1024
 _PIECE_BYTES = 256  # of each row of a tile, stored at a time
+# GELU's 2u is _LINEAR x + _CUBIC x ** 3.
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,10 +62,18 @@ def slower(x: jax.Array) -> str | None:
 
 
 def tanh_gelu(x: jax.Array) -> jax.Array:
-    """x (1 + tanh(u)) / 2, as x / (1 + exp(-2u)): the hardware's own tanh has only 11 bits."""
-    factor = -2 * math.sqrt(2 / math.pi) * mosaic.LOG2_E
-    root = lax.rsqrt(1 + jnp.exp2(x * (factor + (factor * 0.044715) * (x * x))))
-    return x * root * root  # one instruction and a multiply, where a division takes about ten
+    """x (1 + tanh(u)) / 2, as x sigmoid(2u): the hardware's own tanh has only 11 bits."""
+    return x * _gate(x)
+
+
+def _gelu_slope(x: jax.Array) -> jax.Array:
+    gate = _gate(x)
+    return gate + gate * (1 - gate) * x * (_LINEAR + 3 * _CUBIC * (x * x))
+
+
+def _gate(x: jax.Array) -> jax.Array:
+    root = lax.rsqrt(1 + jnp.exp2(x * (-mosaic.LOG2_E * _LINEAR - mosaic.LOG2_E * _CUBIC * (x * x))))
+    return root * root  # one instruction and a multiply, where a division takes about ten
 
 
 def _multiply(ring: Ring, first: jax.Array, steps: int, config: Tuning) -> jax.Array:
@@ -102,7 +113,7 @@ class _Epilogue(NamedTuple):
         if self.residual_ref is not None:
             plgpu.copy_gmem_to_smem(self._window(self.residual_ref, top, left), self.smem, self.loaded)
 
-    def finish(self, y: jax.Array, top: jax.Array, left: jax.Array, gelu: bool) -> None:
+    def finish(self, y: jax.Array, top: jax.Array, left: jax.Array, gelu: bool, backward: bool) -> None:
         if self.bias_ref is not None:
             y += along_columns(mosaic.load(self.bias_ref.at[pl.ds(left, y.shape[1])], PER_COLUMN), y.shape)
         if self.before_gelu_ref is not None:
@@ -113,7 +124,8 @@ class _Epilogue(NamedTuple):
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         if self.residual_ref is not None:
             plgpu.barrier_wait(self.loaded)
-            y += self.smem[...].astype(jnp.float32)
+            arrived = self.smem[...].astype(jnp.float32)
+            y = y * _gelu_slope(arrived) if backward else y + arrived
         self._store(self.out_ref, y, top, left)
 
     def _store(self, ref: Ref, y: jax.Array, top: jax.Array, left: jax.Array) -> None:
@@ -133,8 +145,12 @@ def linear(
     interpret: bool,
     tuning: Tuning | None = None,
     keep: bool = False,
+    backward: bool = False,
 ) -> Any:
-    """x [..., in] and weight [out, in] -> [..., out]. With `keep`, and no residual: (that, the GELU's input)."""
+    """x [..., in] and weight [out, in] -> [..., out]. With `keep`, and no residual: (that, the GELU's input).
+
+    With `backward`, `residual` is such an input, and GELU's slope there multiplies the product.
+    """
     out_shape = (*x.shape[:-1], weight.shape[0])
     rows = math.prod(x.shape[:-1])
     # A swizzled TMA moves tiles of 8 rows by 64 columns, and can clip a lone tile.
@@ -179,7 +195,7 @@ def linear(
             for offset in range(0, tile_n, piece):
                 if offset:
                     epilogue.prepare(top, left + offset)
-                epilogue.finish(tile[:, offset : offset + piece], top, left + offset, gelu)
+                epilogue.finish(tile[:, offset : offset + piece], top, left + offset, gelu, backward)
 
         def producer() -> None:
             pl.loop(0, turns)(produce)

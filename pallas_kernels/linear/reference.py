@@ -13,6 +13,8 @@ from jax.typing import DTypeLike
 from pallas_kernels.mosaic import pad_to_multiples
 from pallas_kernels.packed import RUN, Int4Matrix, Int8Matrix, Matrix, Packed
 
+type Layer = tuple[Any, jax.Array | None]  # (weight, bias)
+
 _FEW_ROWS = 64
 _MOST_FOLDS = 32
 
@@ -33,6 +35,10 @@ def linear(
     if residual is not None:
         y += residual
     return y.astype(out_dtype)
+
+
+def mlp(x: jax.Array, up: Layer, down: Layer, residual: jax.Array | None, *, out_dtype: DTypeLike) -> jax.Array:
+    return linear(linear(x, *up, None, gelu=True, out_dtype=x.dtype), *down, residual, gelu=False, out_dtype=out_dtype)
 
 
 @jax.custom_jvp

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax.test_util import check_grads
 
-from pallas_kernels import linear
+from pallas_kernels import linear, mlp
 from pallas_kernels.linear import kernel
 from tests import hopper
 from tests.parity.packed import packed
@@ -60,6 +60,17 @@ def test_gradients(gelu):
     for backend in ("pallas", "reference"):
         text = hopper.lowered_text(functools.partial(gradients, backend=backend), *arrays)
         assert set(re.findall(r"dot_general.*: \(tensor<\w+x(f\d+)>, tensor<\w+x(f\d+)>", text)) == {("f16", "f16")}
+
+
+def test_an_mlps_gradients_out_to_where_gelu_is_flat():
+    def gradients(cotangent, x, up, down, residual, *, backend):
+        out, pull_back = jax.vjp(lambda *a: mlp(*a[:3], residual=a[3], backend=backend), x, up, down, residual)
+        return out, pull_back(cotangent)
+
+    (x, weight, bias), down = operands(70, 64, 192), operands(70, 192, 64)[1:]
+    cotangent, residual = (normal(seed, (70, 64), np.float32) for seed in (3, 4))
+    up = weight, bias.at[:2].set([-300, 15])
+    assert_parity(gradients, cotangent, x, up, down, residual, kernel_dtype=np.float16)
 
 
 @pytest.mark.parametrize(
