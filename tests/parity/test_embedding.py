@@ -20,3 +20,14 @@ def test_a_frequent_tokens_gradient_is_summed_in_float32():
     zeros, table = jnp.zeros(3000, int), normal(0, (2, 64), np.float16)
     gradient = jax.grad(lambda table: embed(zeros, zeros + 1, table, table, backend="reference").sum())(table)
     np.testing.assert_array_equal(gradient, 3000)  # adding 1 in float16 stops at 2,048
+
+
+def test_parity_of_gradients_whose_rows_differ_greatly_in_size():
+    def gradients(cotangent, *tables, backend):
+        return jax.vjp(lambda *tables: embed(tokens, positions, *tables, backend=backend), *tables)[1](cotangent)
+
+    tokens, positions, sizes = jnp.arange(12) % 3, jnp.arange(12) // 2, np.float32([1e-20, 1, 1e20])
+    cotangent, table = normal(0, (12, 64), np.float32) * sizes[np.asarray(tokens), None], normal(1, (8, 64), np.float32)
+    got, _ = assert_parity(gradients, cotangent, table, table)
+    np.testing.assert_allclose(got[:3] / sizes[:, None], cotangent.reshape(4, 3, 64).sum(0) / sizes[:, None], atol=1e-6)
+    assert not got[3:].any()
