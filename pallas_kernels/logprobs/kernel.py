@@ -18,6 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import mosaic
 from pallas_kernels.backend import sm_count
 from pallas_kernels.mosaic import LOG2_E, PER_ROW, TILE, Ref, along_rows
+from pallas_kernels.ring import Ring
 
 _CONSUMERS = 2
 _DEPTH = 64  # columns of both operands in a stage: one 128-byte swizzle
@@ -36,13 +37,6 @@ class Tuning:
 
 
 _TUNING = Tuning()
-
-
-class _Ring(NamedTuple):
-    hidden_smem: Ref  # [stages, consumers * rows, _DEPTH]
-    head_smem: Ref  # [stages, tokens, _DEPTH]
-    loaded: Ref  # a barrier a stage: both copies have landed
-    released: Ref  # a barrier a stage: every consumer in the cluster is done with it
 
 
 class _Running(NamedTuple):
@@ -182,9 +176,9 @@ def _launch(
         mosaic.specialise(_CONSUMERS, produce, consume)
 
     barrier = functools.partial(plgpu.ClusterBarrier, collective_axes=("peer",)) if clustered else plgpu.Barrier
-    ring = _Ring(
-        mosaic.swizzled((tuning.stages, block_rows, _DEPTH), hidden.dtype),
-        mosaic.swizzled((tuning.stages, tuning.tokens, _DEPTH), head.dtype),
+    # A stage holds the block's hidden states above a tile of the head. Every consumer in the cluster must release it.
+    ring = Ring(
+        mosaic.swizzled((tuning.stages, block_rows + tuning.tokens, _DEPTH), head.dtype),
         plgpu.Barrier(num_arrivals=2, num_barriers=tuning.stages),
         barrier(num_arrivals=_CONSUMERS, num_barriers=tuning.stages),
     )
@@ -211,51 +205,40 @@ def _launch(
 
 
 def _stream(
-    ring: _Ring, hidden_gmem: Ref, head_gmem: Ref, row: jax.Array, first: jax.Array, end: jax.Array, tuning: Tuning
+    ring: Ring, hidden_gmem: Ref, head_gmem: Ref, row: jax.Array, first: jax.Array, end: jax.Array, tuning: Tuning
 ) -> None:
     """The producer: copies the operands of tiles `first` up to `end`, each stage as soon as it is released."""
     steps = head_gmem.shape[1] // _DEPTH
-    total = (end - first) * steps
+    total, block_rows = (end - first) * steps, _CONSUMERS * tuning.rows
 
     @pl.loop(0, total)
     def _(step: jax.Array) -> None:
-        stage = mosaic.rem(step, tuning.stages)
         tokens = pl.ds((first + mosaic.div(step, steps)) * tuning.tokens, tuning.tokens)
         depth = pl.ds(mosaic.rem(step, steps) * _DEPTH, _DEPTH)
-        pl.when(step >= tuning.stages)(lambda: plgpu.barrier_wait(ring.released.at[stage]))
-        rows = pl.ds(row, _CONSUMERS * tuning.rows)
-        plgpu.copy_gmem_to_smem(hidden_gmem.at[rows, depth], ring.hidden_smem.at[stage], ring.loaded.at[stage])
-        plgpu.copy_gmem_to_smem(
-            *(head_gmem.at[tokens, depth], ring.head_smem.at[stage], ring.loaded.at[stage]),
-            collective_axes="peer" if tuning.cluster > 1 else None,
-        )
+        smem, filled = ring.claim(step), ring.filled.at[mosaic.rem(step, tuning.stages)]
+        plgpu.copy_gmem_to_smem(hidden_gmem.at[pl.ds(row, block_rows), depth], smem.at[:block_rows], filled)
+        peers = "peer" if tuning.cluster > 1 else None
+        plgpu.copy_gmem_to_smem(head_gmem.at[tokens, depth], smem.at[block_rows:], filled, collective_axes=peers)
 
-    # A block must outlive its peer's last arrivals on its barriers.
-    @pl.loop(0, jnp.minimum(total, tuning.stages))
-    def _(stage: jax.Array) -> None:
-        plgpu.barrier_wait(ring.released.at[stage])
+    ring.drain(total)  # A block must also outlive its peer's last arrivals on its barriers.
 
 
-def _multiply(ring: _Ring, consumer: jax.Array, start: jax.Array, steps: int, tuning: Tuning) -> jax.Array:
+def _multiply(ring: Ring, consumer: jax.Array, start: jax.Array, steps: int, tuning: Tuning) -> jax.Array:
     """One consumer's tile of logits [rows, tokens], from the ring's steps `start` up to `start + steps`."""
     rows = pl.ds(consumer * tuning.rows, tuning.rows)
-
-    def release(step: jax.Array) -> None:
-        plgpu.barrier_arrive(ring.released.at[mosaic.rem(step, tuning.stages)])
 
     def accumulate(acc: Ref) -> jax.Array:
         @pl.loop(start, start + steps)
         def _(step: jax.Array) -> None:
-            stage = mosaic.rem(step, tuning.stages)
-            plgpu.barrier_wait(ring.loaded.at[stage])
-            plgpu.wgmma(acc, ring.hidden_smem.at[stage, rows], ring.head_smem.at[stage].transpose((1, 0)))
+            smem = ring.wait(step)
+            plgpu.wgmma(acc, smem.at[rows], smem.at[_CONSUMERS * tuning.rows :].transpose((1, 0)))
             plgpu.wgmma_wait(1)  # this product runs on, but the one before has read its stage
-            pl.when(step > start)(lambda: release(step - 1))
+            pl.when(step > start)(lambda: ring.release(step - 1))
 
         return acc[...]
 
     logits = pl.run_scoped(accumulate, plgpu.ACC((tuning.rows, tuning.tokens), jnp.float32))
-    release(start + steps - 1)
+    ring.release(start + steps - 1)
     return logits
 
 
