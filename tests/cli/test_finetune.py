@@ -12,9 +12,10 @@ import pytest
 from gpt2_jax.cli import corpus
 from gpt2_jax.training import folder
 from tests.cli.conftest import TINY
+from tests.training.conftest import small_lm
 
 LINES = ["the cat sat", "on the 🙂 mat", "the end"] * 20
-RUN = ("--steps", 90, "--batch-size", 2, "--sequence-length", 8, "--dropout", 0.1, "--checkpoint-every", 10)
+RUN = ("--steps", 60, "--batch-size", 2, "--sequence-length", 8, "--dropout", 0.1, "--checkpoint-every", 10)
 
 
 def losses(out):
@@ -24,14 +25,16 @@ def losses(out):
 
 def test_after_kill_9_and_ctrl_c_a_run_resumes_to_the_same_bits(cli, tmp_path, monkeypatch):
     (data := tmp_path / "data.txt").write_text("\n".join(LINES), encoding="utf-8")
-    command, broken, whole = ("finetune", *TINY, "--data", data, "--out"), tmp_path / "broken", tmp_path / "whole"
+    model, broken, whole = (tmp_path / name for name in ("model", "broken", "whole"))
+    small_lm(n_embd=64, n_head=1, n_inner=64).save(model)
+    command = "finetune", "--model", model, "--data", data, "--out"
     environment = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": str(jax.default_backend() == "cpu")}
     environment["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path / "programs")
     arguments = [sys.executable, "-m", "gpt2_jax.cli", *map(str, (*command, broken, *RUN))]
     with subprocess.Popen(arguments, env=environment) as process:
         try:
-            # One checkpoint is whole, and the next is half written.
-            while process.poll() is None and not list(broken.glob("training/checkpoints/[2-6]0*")):
+            # Until a checkpoint after the first begins to be written.
+            while process.poll() is None and not list(broken.glob("training/checkpoints/[2-4]0*")):
                 time.sleep(0.002)
         finally:
             process.kill()
@@ -40,7 +43,7 @@ def test_after_kill_9_and_ctrl_c_a_run_resumes_to_the_same_bits(cli, tmp_path, m
 
     def append_metrics(self, record, append=folder.RunFolder.append_metrics):
         append(self, record)
-        if record["step"] == 75:
+        if record["step"] == 55:
             signal.raise_signal(signal.SIGINT)
 
     with monkeypatch.context() as patch:
@@ -48,7 +51,7 @@ def test_after_kill_9_and_ctrl_c_a_run_resumes_to_the_same_bits(cli, tmp_path, m
         interrupted = cli(*command, broken, "--resume")
     assert interrupted.status == 130 and "--resume continues" in interrupted.err
     resumed = cli(*command, broken, "--resume")
-    assert resumed.status == 0 and "resuming from the checkpoint of step 70" in resumed.err
+    assert resumed.status == 0 and "resuming from the checkpoint of step 50" in resumed.err
 
     unbroken = cli(*command, whole, *RUN)
     assert resumed.out == unbroken.out != ""  # the sample

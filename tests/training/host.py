@@ -1,6 +1,7 @@
 """python -m tests.training.host COORDINATOR INDEX FOLDER: one of two processes, with two devices."""
 
 import functools
+import gc
 import json
 import pathlib
 import sys
@@ -17,7 +18,7 @@ PROMPTS = ["the", "the cat sat on", "a", "the dog", "the"]
 
 def work(lm, mesh, out):
     """Returns the trained model, and numbers that must not depend on the devices. Dropout's draws would."""
-    records, options = [], RECIPE | dict(dropout=0, accumulate=2, learning_rate=3e-3, progress=False)
+    records, options = [], RECIPE | dict(steps=4, dropout=0, accumulate=2, learning_rate=3e-3, progress=False)
     tuned = gpt2_jax.finetune(lm, DOCUMENTS, **options, mesh=mesh, out=out, on_metrics=records.append)
     completions = tuned.generate(PROMPTS, max_new_tokens=6, temperature=[1, 0, 2, 1, 1], seed=0, mesh=mesh)
     return tuned, {
@@ -30,6 +31,7 @@ def work(lm, mesh, out):
 
 if __name__ == "__main__":
     address, index, folder = sys.argv[1], int(sys.argv[2]), pathlib.Path(sys.argv[3])
+    gc.disable()  # It would spend seconds on JAX's modules.
     jax.config.update("jax_num_cpu_devices", 2)
     # By default, the collectives listen on the address of the machine's name.
     _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")

@@ -28,6 +28,7 @@ def mesh():
 
 @pytest.fixture(scope="module")
 def on_one(lm):
+    jax.config.update("jax_disable_most_optimizations", True)  # `quick_compiles` comes after a module's fixtures.
     return host.work(lm, None, None)
 
 
@@ -64,7 +65,7 @@ def test_each_device_has_a_share_of_the_optimizers_state(lm, mesh):
     optimizer = training.adamw(1e-3)
     state = training.TrainState.create(lm.model, optimizer, mesh=mesh)
     batch = training.Batch(jax.device_put(TOKENS, jax.NamedSharding(mesh, jax.P(mesh.axis_names))))
-    state, _ = training.compile_step(optimizer, mesh=mesh, dropout=0.1)(state, batch)
+    state, _ = training.compile_step(optimizer, mesh=mesh)(state, batch)
     moments = state.optimizer_state[1][0].mu
     assert moments["wte"].addressable_data(0).shape == (384 // 4, 32)
     assert state.parameters["wte"].is_fully_replicated and moments["h.0.mlp.c_fc.bias"].is_fully_replicated
