@@ -126,8 +126,8 @@ class GPT2(nnx.Module):
         cache_dtype: DTypeLike | None = None,
     ) -> None:
         check_name(backend)
-        if window is not None and (type(window) is not int or window < 0):
-            raise ValueError(f"window must be None or an integer from 0 up, got {window!r}")
+        if window is not None and (type(window) is not int or not 0 <= window < 2**31):
+            raise ValueError(f"window must be None or an integer from 0 to 2**31 - 1, got {window!r}")
         self.config, self.backend, self.window = config, backend, window
         self.dtype = dtypes.matmul_dtype(dtype, backend)
         self.cache_dtype = None if cache_dtype is None else dtypes.check_cache_dtype(cache_dtype)

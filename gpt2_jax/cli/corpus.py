@@ -62,7 +62,7 @@ def _documents(path: Path, field: str | None) -> Iterator[corpus.Document]:
             if found := _SURROGATE.search(text):
                 raise ValueError(f"the text has half of a surrogate pair, {found[0]!r}: remove it")
         except ValueError as error:
-            raise ValueError(f"{path}, line {number}: {error}") from None
+            raise reading.at_line(path, number, error) from None
         yield text
 
 
@@ -74,7 +74,7 @@ def _lines(path: Path) -> Iterator[str]:
         for number, line in enumerate(file, start=1):
             if found := _NOT_TEXT.search(line):
                 byte = ord(found[0]) % 256
-                raise ValueError(f"{path}, line {number}: not UTF-8 text (byte 0x{byte:02x}): save it as UTF-8")
+                raise reading.at_line(path, number, f"not UTF-8 text (byte 0x{byte:02x}): save it as UTF-8")
             yield line
 
 

@@ -25,7 +25,7 @@ class _Range(NamedTuple):
     holds: Callable[[np.ndarray], np.ndarray] = np.isfinite
 
 
-_COUNT = _Range(np.int32, "an integer from 0 up", lambda x: x >= 0)
+_COUNT = _Range(np.int32, "an integer from 0 to 2**31 - 1", lambda x: x >= 0)
 _FRACTION = _Range(np.float32, "a number from 0 to 1", lambda x: (x >= 0) & (x <= 1))
 _FINITE = _Range(np.float32, "a finite number")
 _NUMBERS = {
@@ -36,7 +36,7 @@ _NUMBERS = {
     "repetition_penalty": _Range(np.float32, "a finite number above 0", lambda x: x > 0),
     "presence_penalty": _FINITE,
     "frequency_penalty": _FINITE,
-    "penalty_window": _Range(np.int32, "an integer from 1 up", lambda x: x >= 1),
+    "penalty_window": _Range(np.int32, "an integer from 1 to 2**31 - 1", lambda x: x >= 1),
     "no_repeat_ngram_size": _COUNT,
     "min_new_tokens": _COUNT,
     "length_penalty": _FINITE,
