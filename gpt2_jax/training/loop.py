@@ -4,6 +4,8 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 import numpy as np
@@ -48,8 +50,7 @@ class Loop:
         if first == recipe.steps:
             return state
         self._saved_step = first
-        options = {"accumulate": recipe.accumulate, "dropout": recipe.dropout, "remat": recipe.remat}
-        program = compile_step(optimizer, **options, mesh=self._mesh).lower(state, self._batch(first)).compile()
+        program = self._compile(state, optimizer)
         memory.check_fits(program, list(state.step.sharding.addressable_devices))
         if not first:
             self._validate(0, state)
@@ -71,6 +72,16 @@ class Loop:
             if validates or saves:
                 self._clock = time.perf_counter()
         return state
+
+    def _compile(self, state: TrainState, optimizer: optax.GradientTransformation) -> jax.stages.Compiled:
+        """The step. Meanwhile, validation's program goes into jit's cache."""
+        recipe, batch = self._recipe, self._batch(0)
+        options: dict[str, Any] = {"accumulate": recipe.accumulate, "mesh": self._mesh}
+        step = compile_step(optimizer, **options, dropout=recipe.dropout, remat=recipe.remat).lower(state, batch)
+        with ThreadPoolExecutor(1) as pool:
+            program = pool.submit(step.compile)
+            _evaluate.lower(state, batch, **options).compile()
+            return program.result()
 
     def _batch(self, step: int) -> Batch:
         return devices.put(self._data.batch(step), self._mesh, devices.BY_ROWS)

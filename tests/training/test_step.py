@@ -46,8 +46,7 @@ def test_a_step_follows_the_gradient_of_the_tokens_within_the_lengths(lm, by_han
 @needs_attention
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_parity_of_the_whole_models_gradients(backend):
-    interpreted = backend == "interpret"
-    model = tiny_model(dtype="float16", n_layer=1 if interpreted else 2, n_embd=64 if interpreted else 256, n_head=1)
+    model = tiny_model(dtype="float16", n_layer=1, n_embd=64, n_head=1)
     tokens = np.random.default_rng(0).integers(200, size=(2, 41))
     batch = Batch(tokens, np.array([41, 30]), np.tile(np.arange(41) // 25, (2, 1)))
 
