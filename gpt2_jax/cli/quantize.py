@@ -65,5 +65,5 @@ def quantize(
     if tokens is not None:
         terminal.write(f"on {tokens.size:,} tokens: {quality.closeness(result.model, lm.model, tokens)}\n")
     if bits == 4 and calibration is None:
-        terminal.note("rounded with no --calibration text, which would lose about half as much")
+        terminal.note("rounded with no --calibration text, which would bring it closer to the original")
     terminal.note(f"saved the model in {out}")
