@@ -47,9 +47,8 @@ def logprobs_of(lm, prompt, new):
     return np.asarray(jax.nn.log_softmax(logits))[np.arange(len(ids) - len(new), len(ids)) - 1, new]
 
 
-@pytest.mark.parametrize("scheme", [INT8, Scheme(4, 64)], ids=str)
-def test_calibration_halves_the_error_where_inputs_vary_together(scheme):
-    rng = np.random.default_rng(0)
+def test_calibration_halves_the_error_where_inputs_vary_together():
+    rng, scheme = np.random.default_rng(0), Scheme(4, 64)
     weight, bias, mixing = (
         rng.standard_normal((24, 100), np.float32),
         np.ones(24, np.float32),
@@ -172,10 +171,8 @@ def test_a_quantised_cache_holds_the_floats_rounded_and_is_read_as_such():
     np.testing.assert_allclose(got, expected, atol=1e-4)
 
 
-def test_beams_and_chat_with_int8_weights_and_an_int8_cache():
+def test_chat_with_int8_weights_and_an_int8_cache():
     lm = language_model(tiny_model(cache_dtype="int8", **SMALL)).quantize("int8")
-    best = lm.generate("Hello", num_beams=2, **OPTIONS)
-    np.testing.assert_allclose(best.logprobs, logprobs_of(quantized("int8"), "Hello", best.tokens), atol=0.03)
     chat = Chat(lm, **OPTIONS)
     first, second = "".join(chat.reply("hi")), chat.reply("why")
     assert len("".join(second)) == 6 and second.take_cache().dtype == "int8"

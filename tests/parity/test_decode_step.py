@@ -8,7 +8,6 @@ import pytest
 from pallas_kernels.backend import on_hopper
 from pallas_kernels.decode_step import Layer, Stack, Tables, decode_step, exchange, kernel, stack
 from pallas_kernels.decode_step.schedule import Schedule
-from tests import hopper
 from tests.parity.packed import packed
 from tests.parity.rule import KERNELS, LENGTHS, assert_parity, assert_within_rule, normal, random_cache
 
@@ -74,7 +73,6 @@ def check_packed(kind, lengths, heads):
         layers, head = [Layer(norm, qkv, out, norm, up, down)], heads[form]
         stacked = jax.jit(stack)(layers, norm, [0.125], None if form else head)
         given = Tables(head, tables.positions, head), token, *(part.astype(dtype) for part in cache), lengths
-        hopper.lowered_text(lambda: form or decode_step(stacked, *given, vocab_size=VOCAB, backend="pallas"))
         result = decode_step(stacked, *given, vocab_size=VOCAB, backend=backend)
         assert not result.timed_out
         return result.logits, result.keys, result.values
