@@ -145,13 +145,12 @@ def test_a_flax_file_that_is_not_sharded(tmp_path):
     ],
 )
 def test_config_fields(folder, saved, loaded):
-    (folder / "generation_config.json").unlink()
     update_json(folder / "config.json", **saved)
     assert load(folder).config == dataclasses.replace(load(SINGLE).config, **loaded)
 
 
-@pytest.mark.parametrize(("saved", "loaded"), [(7, (7,)), ([7, 0], (7, 0)), (50256, (3,)), (None, (3,))])
-def test_the_generation_configs_eos_wins_if_the_vocabulary_has_it(folder, saved, loaded):
+@pytest.mark.parametrize(("saved", "loaded"), [([7, 3], (3, 7)), ([3, 50256], (3,)), (7, (3,)), (None, (3,))])
+def test_the_generation_config_adds_eos_ids_but_replaces_none(folder, saved, loaded):
     update_json(folder / "config.json", eos_token_id=3)
     update_json(folder / "generation_config.json", eos_token_id=saved)
     assert read_config(folder).eos_token_ids == loaded

@@ -1,4 +1,4 @@
-"""config.json, with the ids in generation_config.json, as a `GPT2Config`."""
+"""config.json, with the further EOS ids in generation_config.json, as a `GPT2Config`."""
 
 import dataclasses
 import math
@@ -39,11 +39,13 @@ def read_config(folder: Path) -> GPT2Config:
         config = _with_token_ids(
             GPT2Config(**fields), {name: _ids(saved, name) for name in _TOKEN_IDS if name in saved}
         )
-    # transformers generates with this file's ids. Those outside the vocabulary are left over from another one.
+    # A model tuned to end its turns with a token of its own lists that here, beside its EOS. Where the two files
+    # disagree instead, config.json is the one that describes the model.
     with reading(path := folder / "generation_config.json"):
-        saved = read_optional_json(path)
-        ids = {name: [id for id in _ids(saved, name) if 0 <= id < config.vocab_size] for name in _TOKEN_IDS}
-        return _with_token_ids(config, {name: ids[name] for name in _TOKEN_IDS if ids[name]})
+        listed = [id for id in _ids(read_optional_json(path), "eos_token_id") if 0 <= id < config.vocab_size]
+    if config.eos_token_id not in listed:
+        return config
+    return _with_token_ids(config, {"eos_token_id": list(dict.fromkeys([*config.eos_token_ids, *listed]))})
 
 
 def _ids(saved: Mapping[str, Any], name: str) -> list[int]:
