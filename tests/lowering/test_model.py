@@ -45,14 +45,20 @@ def test_a_large_batch_decodes_op_by_op(build, size):
     assert kernels == PREFILL | {"linear", "decode_attention", "greedy_token"}
 
 
-@pytest.mark.parametrize(
-    ("size", "batch", "scheme", "cache_dtype"),
-    [("1558M", 32, Scheme(4, 128), None), ("124M", 256, Scheme(8, None), "int8")],
-)
-def test_a_quantised_model_decodes_in_kernels_too(build, size, batch, scheme, cache_dtype):
-    model = jax.eval_shape(functools.partial(quantize, scheme=scheme), model_of(size, cache_dtype=cache_dtype))
-    kernels = kernels_in(build(generate, model, Shape((batch, 100), jnp.int32)))
-    assert kernels >= PREFILL | {"packed_linear", "decode_step" if batch <= 32 else "decode_attention"}
+def quantized(model, scheme):
+    return jax.eval_shape(functools.partial(quantize, scheme=scheme), model)
+
+
+def test_the_widest_quantised_model_decodes_in_the_persistent_kernel(build):
+    kernels = kernels_in(build(generate, quantized(model_of("1558M"), Scheme(4, 128)), Shape((32, 16), jnp.int32)))
+    assert kernels >= PREFILL | {"packed_linear", "decode_step"}
+
+
+def test_quantised_weights_and_a_quantised_cache_step_in_kernels(build):
+    model = quantized(model_of("124M", cache_dtype="int8"), Scheme(8, None))
+    cache = jax.eval_shape(lambda: gpt2_jax.KVCache.create(model, 256))
+    kernels = kernels_in(build(gpt2_jax.decode_step, model, Shape((256,), jnp.int32), cache))
+    assert kernels == {"embed", "layer_norm", "packed_linear", "decode_attention"}
 
 
 def test_sampling_in_bfloat16_with_a_window(build):
