@@ -109,17 +109,17 @@ def choose(
 
     Args:
       unsupported: why the Pallas kernel cannot take this call's arguments, if it cannot. A named back end raises.
-      slower: why the reference is the faster for them, if it is. A named back end runs the kernel anyway.
+      slower: why the reference is faster than that kernel for them, if it is. A named back end runs it anyway.
       triton_unsupported: the same as `unsupported`, for the Triton kernel.
     """
     name = backend.name if isinstance(backend, Preferred) else backend
     check_name(name)
-    obstacle = triton_unsupported if name == "triton" else unsupported
+    obstacle, drawback = (triton_unsupported, None) if name == "triton" else (unsupported, slower)
     if name == "reference":
         choice = Choice(op, name, "asked for")
     elif name == "auto":
         choice = Choice(op, *_best(unsupported, slower, triton_unsupported))
-    elif isinstance(backend, Preferred) and (reason := obstacle or slower):
+    elif isinstance(backend, Preferred) and (reason := obstacle or drawback):
         choice = Choice(op, "reference", reason)
     elif obstacle:
         raise ValueError(f"{op} cannot run on backend {name!r}: {obstacle}; use 'auto' or 'reference'")
@@ -133,10 +133,12 @@ def choose(
 def _best(unsupported: str | None, slower: str | None, triton_unsupported: str | None) -> tuple[str, str]:
     """What "auto" runs, and why: Pallas, or else Triton, or else the reference."""
     device = default_device().device_kind
-    if on_hopper() and not (unsupported or slower):
+    if on_hopper() and slower:
+        return "reference", unsupported or slower
+    if on_hopper() and not unsupported:
         return "pallas", f"{device} is a Hopper GPU"
-    past_pallas = unsupported or slower if on_hopper() else None
-    if past_triton := triton_obstacle() or triton_unsupported or slower:
+    past_pallas = unsupported if on_hopper() else None
+    if past_triton := triton_obstacle() or triton_unsupported:
         return "reference", past_pallas or past_triton
     return "triton", past_pallas or f"{device} is not a Hopper GPU"
 

@@ -9,7 +9,7 @@ import pytest
 
 import gpt2_jax
 from gpt2_jax.scoring import score_tokens
-from pallas_kernels import attention, backend, decode_attention, layer_norm, rms_norm
+from pallas_kernels import attention, backend, decode_attention, layer_norm, linear, rms_norm
 from tests.models import tiny_model
 from tests.parity import rule
 from tests.parity.rule import assert_parity, assert_within_rule, needs_triton, normal, random_cache
@@ -100,6 +100,19 @@ def test_a_norm_under_vmap_with_a_scale_for_each_problem(built_for):
     assert_parity(with_gradients(op), cotangent, x, normal(2, (3, 96), np.float32))
 
 
+@needs_triton
+@pytest.mark.parametrize(("inputs", "dtype", "gelu"), [(770, np.float16, True), (5000, jnp.bfloat16, False)])
+def test_linear_of_one_row_and_of_many_under_vmap(monkeypatch, inputs, dtype, gelu):
+    @functools.partial(jax.jit, static_argnames="backend")
+    def op(xs, weight, bias, stream, backend):
+        layer = functools.partial(linear, weight=weight, gelu=gelu, backend=backend)
+        return layer(xs[0], bias=bias, residual=stream), layer(xs[:1]), jax.vmap(layer)(xs)
+
+    monkeypatch.setattr(rule, "under_test", "triton")
+    xs, weight = normal(0, (3, inputs), dtype), normal(1, (70, inputs), dtype, inputs**-0.5)
+    assert_parity(op, xs, weight, normal(2, 70, np.float32), normal(3, 70, np.float32), kernel_dtype=dtype)
+
+
 def zeros(*shape, dtype=jnp.float16):
     return np.zeros(shape, dtype)
 
@@ -110,6 +123,7 @@ def zeros(*shape, dtype=jnp.float16):
         (attention, [zeros(1, 8, 1, 64, dtype=np.float32)] * 3, "takes float16 or bfloat16, not float32"),
         (attention, [zeros(1, 8, 1, 264)] * 3, "takes head dims up to 256, not 264"),
         (decode_attention, [zeros(1, 130, 8), *[zeros(1, 1, 1, 4, 8)] * 2, [0]], "up to 64 query heads .* not 128"),
+        (linear, [zeros(2, 8)] * 2, "takes one row of x, not 2"),
         (layer_norm, [zeros(20000)] * 3, "takes widths up to 16384, not 20000"),
     ],
 )

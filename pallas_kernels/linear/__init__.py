@@ -1,5 +1,6 @@
 """The dense layer, with its bias, activation and residual fused."""
 
+import math
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from pallas_kernels.backend import Backend, choose
-from pallas_kernels.dispatch import dispatch
+from pallas_kernels.dispatch import Kernel, dispatch
 from pallas_kernels.linear import gradient, kernel, packed, reference
 from pallas_kernels.linear.reference import Layer
 from pallas_kernels.packed import Matrix, Packed
@@ -40,9 +41,20 @@ def linear(
     out_dtype = _check(x, weight, bias, residual, out_dtype)
     unsupported = kernel.unsupported(x, weight, residual, out_dtype)
     is_packed = isinstance(weight, Packed)
-    floats = gradient.GELU_LAYER if gelu and residual is None else kernel.linear
+    choice = choose(
+        "linear",
+        backend,
+        unsupported=unsupported,
+        slower=None if is_packed else kernel.slower(x),
+        triton_unsupported=unsupported or _triton_unsupported(x, is_packed),
+    )
+    floats: Kernel = gradient.GELU_LAYER if gelu and residual is None else kernel.linear
+    if choice.backend == "triton":
+        from pallas_kernels.linear import triton_kernel
+
+        floats = triton_kernel.linear
     return dispatch(
-        choose("linear", backend, unsupported=unsupported, slower=None if is_packed else kernel.slower(x)),
+        choice,
         packed.linear if is_packed else floats,
         reference.linear,
         *(x, weight, bias, residual),
@@ -58,14 +70,23 @@ def mlp(
 
     It gives what the two calls give, but the gradient goes back through the GELU in a matmul's epilogue.
     """
-    if isinstance(up[0], Packed) or isinstance(down[0], Packed):
+    # Packed weights have a kernel of their own, and so has a single row on Triton.
+    if isinstance(up[0], Packed) or isinstance(down[0], Packed) or math.prod(x.shape[:-1]) == 1:
         return linear(linear(x, *up, gelu=True, backend=backend), *down, residual=residual, backend=backend)
     _check(x, *up, None, None)
     hidden = jax.ShapeDtypeStruct((*x.shape[:-1], len(up[0])), x.dtype)
     out_dtype = _check(hidden, *down, residual, None)
     unsupported = kernel.unsupported(x, up[0], None, x.dtype) or kernel.unsupported(x, down[0], residual, out_dtype)
-    choice = choose("linear", backend, unsupported=unsupported, slower=kernel.slower(x))
+    rows = _triton_unsupported(x, is_packed=False)
+    choice = choose("linear", backend, unsupported=unsupported, slower=kernel.slower(x), triton_unsupported=rows)
     return dispatch(choice, gradient.MLP, reference.mlp, x, up, down, residual, out_dtype=out_dtype)
+
+
+def _triton_unsupported(x: jax.Array, is_packed: bool) -> str | None:
+    if is_packed:
+        return "the kernel takes a matrix of floats, not a packed one"
+    rows = math.prod(x.shape[:-1])
+    return None if rows == 1 else f"the kernel takes one row of x, not {rows}"
 
 
 def _check(

@@ -8,7 +8,7 @@ import pytest
 from jax import ShapeDtypeStruct as Shape
 
 import gpt2_jax
-from pallas_kernels import attention, decode_attention, layer_norm, rms_norm
+from pallas_kernels import attention, decode_attention, layer_norm, linear, rms_norm
 from tests import hopper
 from tests.lowering.conftest import needs_compiler
 from tests.models import TINY, shapes_only
@@ -90,9 +90,17 @@ def test_norms(kernels_of, width):
     assert kernels_of(with_gradients(op), *shapes) == {"norm_forward", "norm_backward"}
 
 
+def test_linear(kernels_of):
+    def op(x, weight, stream):
+        return linear(x, weight, stream[0], gelu=True, residual=stream, backend="triton")
+
+    shapes = Shape((1, 6400), jnp.float16), Shape((1600, 6400), jnp.float16), Shape((1, 1600), jnp.float32)
+    assert kernels_of(op, *shapes) == {"linear_row"}
+
+
 @pytest.mark.parametrize("kernels_of", [86], indirect=True)
 def test_auto_gives_the_model_triton_kernels_on_a_card_that_is_not_hopper(kernels_of):
     generate = functools.partial(gpt2_jax.generate, max_new_tokens=8)
     model = shapes_only(gpt2_jax.GPT2Config(**TINY), dtype="float16")
     found = kernels_of(generate, model, Shape((1, 20), jnp.int32))
-    assert found == {"attention_forward", "decode_attention_split", "norm_forward"}
+    assert found == {"attention_forward", "decode_attention_split", "linear_row", "norm_forward"}
