@@ -98,6 +98,12 @@ def stream[State](
     stages, _, size, columns = buffers[0].shape
     piece = size if head.table is None else span.grain
     blocks = span.blocks()
+    # Unless TMA has to pad the dim with zeros, a piece is one run of bytes, which is faster than narrow rows. With no
+    # table, a piece may then run on into the next head, though never out of the cache. Those rows are not live.
+    if head.caches[0].shape[2] % columns:
+        oob_mode = plgpu.OOBFillMode.ZEROS
+    else:
+        oob_mode = plgpu.OOBFillMode.UNDEFINED if head.table is None else plgpu.OOBFillMode.PROMISE_IN_BOUNDS
 
     def locate(block: jax.Array, lost: jax.Array) -> tuple[list[Place], jax.Array]:
         # A piece past the end repeats the last, since its entry of the table may hold anything.
@@ -116,7 +122,7 @@ def stream[State](
                         sheet, pl.ds(slot, piece), *(pl.ds(0 * slot + c * columns, columns) for c in chunk)
                     ]
                     target = smem.at[stage, *chunk, pl.ds(index * piece, piece)]
-                    plgpu.copy_gmem_to_smem(source, target, loaded.at[stage])
+                    plgpu.copy_gmem_to_smem(source, target, loaded.at[stage], oob_mode=oob_mode)
 
     def fill(block: jax.Array, lost: jax.Array) -> jax.Array:
         places, lost = locate(block, lost)
