@@ -6,7 +6,9 @@ dequantised: the ranges are applied once a key, outside the sums over the dim.
     q . key = step * (q . codes) + low * sum(q)
     sum(weight * value) = sum((weight * step) * codes) + sum(weight * low)
 
-Nor is a plane shifted down after its mask. The power of two that this leaves is taken out of q, and of the result.
+Nor is a code converted. An integer below 2 ** 24, read as a float32, is itself times 2 ** -149, and the card multiplies
+such subnormal numbers at full speed. So an element costs one mask and one multiply-add. The powers of two that this
+leaves, and the mask too, are taken out of q, of the weights and of the result.
 """
 
 import dataclasses
@@ -17,7 +19,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -30,6 +32,9 @@ from pallas_kernels.mosaic import NO_SCORE, Ref, along_columns, along_rows
 
 _LANES = 4  # that share a key. Each repeats the work on its score, so they are few.
 _GROUPS = mosaic.WARPGROUP // _LANES
+_RUN = 64  # keys in one step of the softmax. A ragged block skips the runs that it does not need.
+_LINEAR_BITS, _SUBNORMAL = 24, 2.0**-149
+_UNIT = 2.0**-69  # of the products: they are normal numbers, and their factors do not overflow
 
 
 class _Shared(NamedTuple):
@@ -53,6 +58,7 @@ class Codes:
     dim: int
     scale: float
     bits: int
+    interpret: bool
     queries = rows = 1
 
     @property
@@ -60,8 +66,14 @@ class Codes:
         return self.dim * self.bits // quantized.WORD
 
     @property
-    def _shifts(self) -> range:
-        return range(0, quantized.WORD, self.bits)
+    def _shifts(self) -> list[int]:
+        """Where each plane's mask finds it. The top byte's planes are moved to the bottom first."""
+        return [shift % _LINEAR_BITS for shift in range(0, quantized.WORD, self.bits)]
+
+    @property
+    def _lift(self) -> float:
+        """What the codes' other factors are multiplied by, so that a code of 1 comes to `_UNIT`."""
+        return _UNIT if self.interpret else _UNIT / _SUBNORMAL
 
     @property
     def _layout(self) -> Any:
@@ -72,7 +84,13 @@ class Codes:
 
     def _code_planes(self, smem: Ref) -> list[jax.Array]:
         words = plgpu.load(smem, layout=self._layout, optimized=False)
-        return [(words & np.uint32((2**self.bits - 1) << shift)).astype(jnp.float32) for shift in self._shifts]
+        sources = words, words >> _LINEAR_BITS
+        masked = (
+            sources[index * self.bits // _LINEAR_BITS] & ((2**self.bits - 1) << shift)
+            for index, shift in enumerate(self._shifts)
+        )
+        # The interpreter converts, since a CPU flushes subnormal numbers to zero.
+        return [a.astype(jnp.float32) if self.interpret else lax.bitcast_convert_type(a, jnp.float32) for a in masked]
 
     def _range(self, smem: Ref) -> list[jax.Array]:
         return quantized.unpack_range(plgpu.load(smem, layout=self._layout.reduce(1), optimized=False))
@@ -108,22 +126,30 @@ class Codes:
         )
         total = jnp.where(mine, 1.0, zeros)
         mixed = [
-            self._each_word(total * 2.0**s) * self._each_group(plane) for s, plane in zip(self._shifts, v, strict=True)
+            self._each_word(total * (_UNIT * 2**s)) * self._each_group(plane)
+            for s, plane in zip(self._shifts, v, strict=True)
         ]
-        q = [plane * (self.scale / 2**shift) for shift, plane in zip(self._shifts, q, strict=True)]
+        q = [plane * (self.scale * self._lift / 2**shift) for shift, plane in zip(self._shifts, q, strict=True)]
         return _State(q, q_sum, jnp.where(mine, score, NO_SCORE), total, zeros, mixed)
 
     def add(self, shared: _Shared, state: _State, stage: jax.Array, first: jax.Array, end: jax.Array) -> _State:
-        k_codes, k_ranges, v_codes, v_ranges = (smem.at[stage] for smem in shared.buffers)
-        parts = [pl.ds(start, _GROUPS) for start in range(0, k_ranges.shape[0], _GROUPS)]
-        lives = [
-            (self._group_index() >= first - part.start) & (self._group_index() < end - part.start) for part in parts
-        ]
+        def add_run(index: jax.Array, state: _State) -> _State:
+            starts = [index * _RUN + offset for offset in range(0, _RUN, _GROUPS)]
+            lives = [(self._group_index() >= first - at) & (self._group_index() < end - at) for at in starts]
+            parts = [pl.ds(at, _GROUPS) for at in starts]
+            return self._add_parts([smem.at[stage] for smem in shared.buffers], parts, lives, state)
+
+        return lax.fori_loop(0, mosaic.div(end + (_RUN - 1), _RUN), add_run, state)
+
+    def _add_parts(self, block: list[Ref], parts: list[Any], lives: list[jax.Array], state: _State) -> _State:
+        k_codes, k_ranges, v_codes, v_ranges = block
         scores = []
         for part, live in zip(parts, lives, strict=True):
             products = map(operator.mul, map(self._each_group, state.q), self._code_planes(k_codes.at[0, part]))
             step, low = self._range(k_ranges.at[part])
-            scores.append(jnp.where(live, step * _sum(products).sum(axis=1) + low * state.q_sum, -jnp.inf))
+            scores.append(
+                jnp.where(live, step * (_sum(products).sum(axis=1) * (1 / _UNIT)) + low * state.q_sum, -jnp.inf)
+            )
         top = functools.reduce(jnp.maximum, scores, state.top)
         shrink = jnp.exp2(state.top - top)
         total, lows, mixed = (
@@ -135,7 +161,10 @@ class Codes:
             weight = jnp.exp2(score - top)
             step, low = (jnp.where(live, a, 0.0) for a in self._range(v_ranges.at[part]))  # 0 * NaN would be NaN
             planes = self._code_planes(v_codes.at[0, part])
-            mixed = [old + self._each_word(weight * step) * plane for old, plane in zip(mixed, planes, strict=True)]
+            mixed = [
+                old + self._each_word(weight * step * self._lift) * plane
+                for old, plane in zip(mixed, planes, strict=True)
+            ]
             total, lows = total + weight, lows + weight * low
         return state._replace(top=top, total=total, lows=lows, mixed=mixed)
 
@@ -144,7 +173,7 @@ class Codes:
         mosaic.store(shared.meeting.total, state.total)
         for index, (shift, plane) in enumerate(zip(self._shifts, state.mixed, strict=True)):
             columns = shared.meeting.mixed.at[:, pl.ds(index * self._words, self._words)]
-            mosaic.store(columns, plane * 2.0**-shift + self._each_word(state.lows))
+            mosaic.store(columns, plane * (2.0**-shift / _UNIT) + self._each_word(state.lows))
         write_merged(shared.meeting.merge(), poison, out, log_weight)
 
     def append(self, places: list[Ref], token: Token) -> None:

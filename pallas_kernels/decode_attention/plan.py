@@ -30,14 +30,16 @@ def padded(dim: int) -> int:
 def tuning_for(heads: int, group: int, dim: int, bits: int, reach: int) -> Tuning:
     """For `heads` key heads in all the rows, each with `group` queries that see at most `reach` keys."""
     width = padded(dim)
-    block_kv = 32 if group == 1 and width > 128 else 64
+    # Instructions bound a quantised cache, and a long block shares those that start its copies among more keys.
+    block_kv = 128 if bits < 16 else 32 if group == 1 and width > 128 else 64
     stage_bytes = 2 * block_kv * width * bits // 8
     if heads < 2 * sm_count():
         stages = 4 if stage_bytes <= 32 * 1024 else 2
         return Tuning(block_kv, stages, max(1, min(4 * sm_count() // heads, reach // _SHORTEST_SPLIT)), sm_count())
     # Many small blocks an SM hide each other's latency. Only a row that is far longer than the rest needs splits.
     resident = sm_count() * max(1, _SHARED_BYTES // (3 * stage_bytes))
-    return Tuning(block_kv, 2, max(1, min(8 * resident // heads, reach // (4 * _SHORTEST_SPLIT))), resident)
+    stages = 3 if (group, width, bits) == (1, CHUNK, 16) else 2  # measured on an H100, with pages and without
+    return Tuning(block_kv, stages, max(1, min(8 * resident // heads, reach // (4 * _SHORTEST_SPLIT))), resident)
 
 
 def grain(tuning: Tuning, bits: int, page_size: int | None) -> int:

@@ -45,7 +45,7 @@ def unsupported(qkv: jax.Array, keys: Cache, paged: bool, backend: object) -> st
 def _cores_for(keys: Cache, group: int, scale: float, interpret: bool) -> Any:
     dim, scale = keys.shape[-1], scale * mosaic.LOG2_E
     if isinstance(keys, QuantizedCache):
-        return Codes(dim, scale, keys.bits)
+        return Codes(dim, scale, keys.bits, interpret)
     return CudaCores(dim, scale, keys.dtype) if group == 1 else TensorCores(dim, scale, keys.dtype, group, interpret)
 
 
