@@ -10,6 +10,7 @@ The statistics are computed again, since the row is in registers anyway. Each bl
 column sums of its own, which XLA adds up afterwards. There are no atomics, so every run gives the same bits.
 """
 
+import dataclasses
 import functools
 import operator
 from typing import Any, NamedTuple
@@ -97,6 +98,8 @@ def _backward(
     d_out, d_sum = cotangent if isinstance(cotangent, tuple) else (cotangent, None)
     rows, dx_dtypes = d_out.size // d_out.shape[-1], list(dict.fromkeys(a.dtype for a in saved.like))
     cut = Cut.of(rows, d_out.shape[-1], [out_dtype, *dx_dtypes], widest_held=_WIDEST_HELD)
+    # With 8 rows or more, Mosaic swizzles the sums unasked, and then misreads the single rows that `_add_rows` takes.
+    cut = dataclasses.replace(cut, shape=(min(cut.shape[0], 4), cut.shape[1]))
     arrays = jax.tree.map(cut.as_rows, _Refs(saved.terms, saved.scale, d_out, d_sum))
     parameters = [a for a in (saved.scale, saved.bias) if a is not None]
     sums_shape, (block_rows, columns) = (len(parameters), cut.pieces, *cut.shape), cut.shape
