@@ -20,7 +20,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
-from pallas_kernels.attention import arrays
+from pallas_kernels.attention import arrays, product
 from pallas_kernels.attention.arrays import Heads, TokensLast
 from pallas_kernels.attention.call import Mask, Operands, Result, Window
 from pallas_kernels.attention.pipeline import Pipeline, Work, repeat_times
@@ -38,19 +38,11 @@ def _weights_and_slopes(
 
     `statistic(0)` is the lse in base 2 and `statistic(1)` delta, spread to that shape.
     """
-
-    def multiply(scores_acc: Ref, slopes_acc: Ref) -> tuple[jax.Array, jax.Array]:
-        def issue() -> None:
-            for acc, held, passing in zip((scores_acc, slopes_acc), work.held, streamed, strict=True):
-                plgpu.wgmma(acc, held, passing.transpose((1, 0)))
-
-        work.in_turn(issue)
-        scores = plgpu.wgmma_accumulator_load(scores_acc, wait_n=1)  # the exponentials run under the second product
-        weights = work.tile.masked(scores, block, lambda s: jnp.exp2(s * (scale * mosaic.LOG2_E) - statistic(0)))
-        return weights, weights * (plgpu.wgmma_accumulator_load(slopes_acc, wait_n=0) - statistic(1))
-
-    acc = plgpu.ACC((WGMMA_ROWS, work.tile.block_size), jnp.float32)
-    return pl.run_scoped(multiply, acc, acc)
+    with work.turn():
+        scores, slopes = (product.start(*pair, work.interpret) for pair in zip(work.held, streamed, strict=True))
+    scores = product.finish(scores, 1, work.interpret)  # the exponentials run under the second product
+    weights = work.tile.masked(scores, block, lambda s: jnp.exp2(s * (scale * mosaic.LOG2_E) - statistic(0)))
+    return weights, weights * (product.finish(slopes, 0, work.interpret) - statistic(1))
 
 
 def _sum_over_blocks(work: Work, repeats: int, count: int, add: Callable[..., None]) -> tuple[jax.Array, ...]:
@@ -141,7 +133,6 @@ def backward(
     for_q = dq_tuning or tuning_for("dq", q.dim, k.array.shape[1], window)
     for_kv = dkv_tuning or tuning_for("dkv", q.dim, q.array.shape[1], window)
     statistics = _statistics(result, cotangent, math.lcm(for_q.consumers * WGMMA_ROWS, for_kv.block_kv))
-    launch: dict[str, Any] = dict(out_dtype=dtype, interpret=interpret)
 
     def summed(*operands: Heads) -> list[Any]:
         return [dataclasses.replace(heads, summed=True) for heads in operands]
@@ -149,8 +140,12 @@ def backward(
     def like(heads: Heads) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(heads.array.shape, dtype)
 
-    dq = Pipeline([q, d_out], summed(k, v), mask, window, operands.heads, for_q).run(
-        functools.partial(_queries_gradient, scale), statistics, out_type=like(q), name="flash_attention_dq", **launch
+    dq = Pipeline([q, d_out], summed(k, v), mask, window, operands.heads, for_q, interpret).run(
+        functools.partial(_queries_gradient, scale),
+        statistics,
+        out_type=like(q),
+        name="flash_attention_dq",
+        out_dtype=dtype,
     )
     mirrored = Pipeline(
         held=[dataclasses.replace(heads, group=1) for heads in (k, v)],
@@ -159,12 +154,13 @@ def backward(
         window=(window[1], window[0]),
         heads=operands.kv_heads,
         tuning=for_kv,
+        interpret=interpret,
         repeats=group,
     )
     gradients = [dq]
     for sides in [(_KEYS, _VALUES)] if q.dim <= _WIDEST_WITH_BOTH else [(_KEYS,), (_VALUES,)]:
         consume = functools.partial(_keys_gradients, scale, group, {side: (k, v)[side].first for side in sides})
-        run = functools.partial(mirrored.run, consume, name="flash_attention_dkv", **launch)
+        run = functools.partial(mirrored.run, consume, name="flash_attention_dkv", out_dtype=dtype)
         if operands.packed:  # dq fills only a third of its array, and this kernel the rest, in place
             run(dqkv := jax.new_ref(gradients[0]), out_type=[])
             gradients = [jax.freeze(dqkv)]

@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels import mosaic
-from pallas_kernels.attention import arrays, fp8
+from pallas_kernels.attention import arrays, fp8, product
 from pallas_kernels.attention.arrays import Heads, TokensLast
 from pallas_kernels.attention.call import Factors, Mask, Operands, Result, Window
 from pallas_kernels.attention.pipeline import Pipeline, Work
@@ -57,7 +57,6 @@ class _Attender:
 
     work: Work
     scale: Any  # from a product to a score in base 2
-    interpret: bool
     base: jax.Array
 
     @property
@@ -65,7 +64,7 @@ class _Attender:
         return self.work.held[0].dtype == fp8.DTYPE
 
     def as_operand(self, weights: jax.Array) -> jax.Array:
-        return fp8.as_operand(weights, self.interpret) if self.is_fp8 else weights.astype(self.work.held[0].dtype)
+        return fp8.as_operand(weights, self.work.interpret) if self.is_fp8 else weights.astype(self.work.held[0].dtype)
 
     def run(self, first: jax.Array, end: jax.Array) -> _Softmax:
         """Each block's softmax runs while the tensor cores mix in the values of the block before."""
@@ -90,11 +89,11 @@ class _Attender:
         earlier, state = carry
 
         def overlapped(acc: Ref) -> tuple[jax.Array, ...]:
-            if not self.interpret:  # the interpreter cannot write to an accumulator, so it adds afterwards
+            if not self.work.interpret:  # the interpreter cannot write to an accumulator, so it adds afterwards
                 acc[...] = state.mixed
             scores = self._score(block, lambda: self._mix(acc, earlier, block - 1))
             weighed = self._weigh(scores, block, state.top, state.total)
-            return *weighed, acc[...] + state.mixed if self.interpret else acc[...]
+            return *weighed, acc[...] + state.mixed if self.work.interpret else acc[...]
 
         acc = plgpu.ACC((WGMMA_ROWS, state.mixed.shape[1]), jnp.float32)
         weights, top, total, shrink, mixed = pl.run_scoped(overlapped, acc)
@@ -104,20 +103,13 @@ class _Attender:
     def _score(self, block: jax.Array, then: Callable[[], None] | None) -> jax.Array:
         """q k^T [64, block_kv]. The product that `then` starts is left running."""
         keys = self.work.streamed[0]
-
-        def multiply(acc: Ref) -> jax.Array:
-            k_smem = keys.wait(self.base + block)
-
-            def issue() -> None:
-                # q stays in shared memory. Given it in registers, ptxas can reuse them while q is still live.
-                plgpu.wgmma(acc, self.work.held[0], k_smem.transpose((1, 0)))
-                if then:
-                    then()
-
-            self.work.in_turn(issue)
-            return plgpu.wgmma_accumulator_load(acc, wait_n=1 if then else 0)
-
-        scores = pl.run_scoped(multiply, plgpu.ACC((WGMMA_ROWS, self.work.tile.block_size), jnp.float32))
+        k_smem = keys.wait(self.base + block)
+        with self.work.turn():
+            # q stays in shared memory. Given it in registers, ptxas can reuse them while q is still live.
+            scores = product.start(self.work.held[0], k_smem, self.work.interpret)
+            if then:
+                then()
+        scores = product.finish(scores, 1 if then else 0, self.work.interpret)
         keys.release(self.base + block)
         return scores
 
@@ -145,13 +137,11 @@ def _fold(combine: Callable[[Any, Any], Any], x: jax.Array) -> jax.Array:
     return functools.reduce(combine, (x[:, left : left + 8] for left in range(0, x.shape[1], 8)))
 
 
-def _attend(
-    scale: float, interpret: bool, work: Work, factors: Factors | None, out: Ref, lse: Ref | None = None
-) -> None:
+def _attend(scale: float, work: Work, factors: Factors | None, out: Ref, lse: Ref | None = None) -> None:
     tile, q_smem = work.tile, work.held[0]
     is_fp8 = q_smem.dtype == fp8.DTYPE
     score_factor, value_factor = (1.0, 1.0) if factors is None else (ref[tile.row, tile.head] for ref in factors)
-    attender = functools.partial(_Attender, work, scale * mosaic.LOG2_E * score_factor, interpret)
+    attender = functools.partial(_Attender, work, scale * mosaic.LOG2_E * score_factor)
     top, totals, mixed = work.sweep(lambda first, end, base: attender(base).run(first, end))
 
     total = totals.sum(axis=1)
@@ -187,12 +177,11 @@ def forward(
     if with_lse:  # a contiguous store, unlike one of a tile, is not cut off at the end of its row
         tile = tuning.consumers * WGMMA_ROWS
         out_type.append(jax.ShapeDtypeStruct((batch, heads, length + -length % tile), jnp.float32))
-    out, *lse = Pipeline([q], [k, values], mask, window, heads, tuning).run(
-        functools.partial(_attend, scale, interpret),
+    out, *lse = Pipeline([q], [k, values], mask, window, heads, tuning, interpret).run(
+        functools.partial(_attend, scale),
         factors,
         out_type=out_type,
         out_dtype=out_dtype,
         name="flash_attention",
-        interpret=interpret,
     )
     return Result(arrays.unflattened(out, (batch, length, heads, true_dim)), lse[0][..., :length] if lse else None)

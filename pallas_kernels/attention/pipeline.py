@@ -4,10 +4,11 @@ Each block is persistent. One producer warpgroup feeds it by TMA: the operands t
 stream past it. Each consumer warpgroup owns 64 of the tile's tokens, and keeps their sums in registers.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -47,6 +48,7 @@ class Work:
     held: list[Ref]  # [64, dim] each
     streamed: list[Ring]
     release_held: Callable[[], None]
+    interpret: bool
     _whole: Tile
     _steps: jax.Array
     _shared: _Shared
@@ -60,7 +62,8 @@ class Work:
 
         def pass_over(block: jax.Array) -> None:
             """A block that only other consumers can see must still be waited for and released."""
-            self.in_turn(lambda: None)
+            with self.turn():
+                pass
             for ring in self.streamed:
                 ring.wait(base + block)
                 ring.release(base + block)
@@ -70,12 +73,13 @@ class Work:
         pl.loop(end, tile_end)(pass_over)
         return result
 
-    def in_turn(self, issue: Callable[[], None]) -> None:
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
         """Once a block, consumers start their products in order, so that one's softmax falls under another's."""
         me = lax.axis_index("warpgroup")
         if self._tuning.take_turns:
             plgpu.barrier_wait(self._shared.turns.at[me])
-        issue()
+        yield
         if self._tuning.take_turns:
             plgpu.barrier_arrive(self._shared.turns.at[mosaic.rem(me + 1, self._tuning.consumers)])
 
@@ -107,11 +111,10 @@ class Pipeline:
     window: Window
     heads: int  # of the tiles
     tuning: Tuning
+    interpret: bool
     repeats: int = 1  # heads that stream past each tile
 
-    def run(
-        self, consume: Callable[..., None], *extras: Any, out_type: Any, out_dtype: DTypeLike, **launch: Any
-    ) -> Any:
+    def run(self, consume: Callable[..., None], *extras: Any, out_type: Any, out_dtype: DTypeLike, name: str) -> Any:
         """Launches a kernel whose consumers call `consume(work, *extras, *outputs)`, on references, for each tile."""
         consumers, (batch, length, _) = self.tuning.consumers, self.held[0].array.shape
         tile = consumers * WGMMA_ROWS
@@ -140,6 +143,8 @@ class Pipeline:
 
         return mosaic.launch(
             body,
+            name=name,
+            interpret=self.interpret,
             params={"approx_math": True, "reduction_scratch_bytes": 0},
             out_type=out_type,
             scratch_types=[self._scratch(out_dtype)],
@@ -147,7 +152,6 @@ class Pipeline:
             grid_names=("block",),
             num_threads=consumers + 1,
             thread_name="warpgroup",
-            **launch,
         )(list(self.held), list(self.streamed), self._sight(tile), *extras)
 
     def _sight(self, tile: int) -> Sight:
@@ -204,7 +208,8 @@ class Pipeline:
 
         me = lax.axis_index("warpgroup")
         held = [ring.wait(turn).at[pl.ds(me * WGMMA_ROWS, WGMMA_ROWS)] for ring in shared.held]
-        consume(Work(tile.part(me, WGMMA_ROWS), held, shared.streamed, release_held, tile, steps, shared, self.tuning))
+        part = tile.part(me, WGMMA_ROWS)
+        consume(Work(part, held, shared.streamed, release_held, self.interpret, tile, steps, shared, self.tuning))
         first, end = tile.blocks()
         return steps + (end - first) * self.repeats
 
