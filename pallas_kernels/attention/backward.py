@@ -38,8 +38,7 @@ def _weights_and_slopes(
 
     `statistic(0)` is the lse in base 2 and `statistic(1)` delta, spread to that shape.
     """
-    with work.turn():
-        scores, slopes = (product.start(*pair, work.interpret) for pair in zip(work.held, streamed, strict=True))
+    scores, slopes = (product.start(*pair, work.interpret) for pair in zip(work.held, streamed, strict=True))
     scores = product.finish(scores, 1, work.interpret)  # the exponentials run under the second product
     weights = work.tile.masked(scores, block, lambda s: jnp.exp2(s * (scale * mosaic.LOG2_E) - statistic(0)))
     return weights, weights * (product.finish(slopes, 0, work.interpret) - statistic(1))

@@ -22,24 +22,27 @@ from pallas_kernels.attention.arrays import Heads, TokensLast
 from pallas_kernels.mosaic import Ref
 
 DTYPE = jnp.dtype(jnp.float8_e4m3fn)
-LOG2_GAIN = 8  # weights run up to 256, not 1, to use the format's range
+# A row's top score gets a weight of 128, not 1, to use the format's range. One that passes it by SLACK gets 446 of 448.
+LOG2_GAIN, SLACK = 7, 1.8
+EIGHTHS = 8  # rows of 1/8 below each head's transposed values, with which the tensor cores add up the weights
 _PIECE = 128, 64  # tokens and columns that one product transposes
 _PIECES = 4  # side by side, for each block: their loads are all in flight at once
 
 
 def transposed_values(v: Heads, heads: int, lengths: jax.Array, interpret: bool) -> TokensLast:
-    """`heads` heads of values -> [B, heads, dim, T padded and reordered], with zeros in the padding.
+    """`heads` heads of values -> [B, heads, dim + EIGHTHS, T padded and reordered], with zeros in the padding.
 
     The tensor cores do it, exactly, as identity @ v^T. XLA takes ten times as long to transpose bytes.
     """
     (batch, length, _), (tokens, columns) = v.array.shape, _PIECE
     blocks, pieces = pl.cdiv(length, tokens), math.gcd(heads * v.dim // columns, _PIECES)
 
-    def body(v_ref: Ref, identity_ref: Ref, lengths_ref: Ref, out_ref: Ref, buffers: list[Ref], loaded: Ref) -> None:
+    def body(v_ref: Ref, constants: list[Ref], lengths_ref: Ref, out_ref: Ref, buffers: list[Ref], loaded: Ref) -> None:
         row, block, group = map(lax.axis_index, ("row", "block", "group"))
-        v_smem, identity_smem, out_smem = buffers
+        v_smem, identity_smem, eighths_smem, out_smem = buffers
         span, lefts = pl.ds(block * tokens, tokens), [(group * pieces + piece) * columns for piece in range(pieces)]
-        plgpu.copy_gmem_to_smem(identity_ref, identity_smem, loaded)
+        for constant, smem in zip(constants, (identity_smem, eighths_smem), strict=True):
+            plgpu.copy_gmem_to_smem(constant, smem, loaded)
         for piece, left in enumerate(lefts):
             plgpu.copy_gmem_to_smem(
                 v_ref.at[row, span, pl.ds(v.first * v.dim + left, columns)], v_smem.at[piece], loaded
@@ -57,20 +60,24 @@ def transposed_values(v: Heads, heads: int, lengths: jax.Array, interpret: bool)
             # Given +0.0, which the accumulator also starts from, ptxas 12.9 drops the whole product.
             out_smem[piece] = as_operand(jnp.where(live, tile, -0.0), interpret)
             plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(out_smem.at[piece], out_ref.at[row, pl.ds(left, columns), span])
+            head, top = out_ref.at[row, mosaic.div(left, v.dim)], pl.multiple_of(mosaic.rem(left, v.dim), columns)
+            plgpu.copy_smem_to_gmem(out_smem.at[piece], head.at[pl.ds(top, columns), span])
+            pl.when(top == 0)(
+                functools.partial(plgpu.copy_smem_to_gmem, eighths_smem, head.at[pl.ds(v.dim, EIGHTHS), span])
+            )
         plgpu.wait_smem_to_gmem(0)
 
-    shapes = (pieces, tokens, columns), (columns, columns), (pieces, columns, tokens)
+    shapes = (pieces, tokens, columns), (columns, columns), (EIGHTHS, tokens), (pieces, columns, tokens)
     out = mosaic.launch(
         body,
         name="transpose_values",
         interpret=interpret,
-        out_type=jax.ShapeDtypeStruct((batch, heads * v.dim, blocks * tokens), DTYPE),
-        scratch_types=[[mosaic.swizzled(shape, DTYPE) for shape in shapes], plgpu.Barrier(num_arrivals=1 + pieces)],
+        out_type=jax.ShapeDtypeStruct((batch, heads, v.dim + EIGHTHS, blocks * tokens), DTYPE),
+        scratch_types=[[mosaic.swizzled(shape, DTYPE) for shape in shapes], plgpu.Barrier(num_arrivals=2 + pieces)],
         grid=(batch, blocks, heads * v.dim // (pieces * columns)),
         grid_names=("row", "block", "group"),
-    )(v.array, np.eye(columns, dtype=DTYPE), lengths)
-    return TokensLast(out.reshape(batch, heads, v.dim, -1), v.group)
+    )(v.array, [np.eye(columns, dtype=DTYPE), np.full((EIGHTHS, tokens), 1 / EIGHTHS, DTYPE)], lengths)
+    return TokensLast(out, v.group)
 
 
 def as_operand(weights: jax.Array, interpret: bool) -> jax.Array:

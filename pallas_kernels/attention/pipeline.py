@@ -4,11 +4,10 @@ Each block is persistent. One producer warpgroup feeds it by TMA: the operands t
 stream past it. Each consumer warpgroup owns 64 of the tile's tokens, and keeps their sums in registers.
 """
 
-import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -37,7 +36,6 @@ class _Shared(NamedTuple):
     out: Ref  # [consumers, 64, piece]
     vector: Ref  # [consumers, 64]
     ragged_loaded: Ref  # a barrier
-    turns: Ref  # a barrier for each consumer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +50,6 @@ class Work:
     _whole: Tile
     _steps: jax.Array
     _shared: _Shared
-    _tuning: Tuning
 
     def sweep(self, run: Callable[[jax.Array, jax.Array, jax.Array], Any], repeat: Any = 0) -> Any:
         """Returns `run(first, end, base)`, which takes the blocks [first, end), each at step `base + block`."""
@@ -62,8 +59,6 @@ class Work:
 
         def pass_over(block: jax.Array) -> None:
             """A block that only other consumers can see must still be waited for and released."""
-            with self.turn():
-                pass
             for ring in self.streamed:
                 ring.wait(base + block)
                 ring.release(base + block)
@@ -72,16 +67,6 @@ class Work:
         result = run(first, end, base)
         pl.loop(end, tile_end)(pass_over)
         return result
-
-    @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        """Once a block, consumers start their products in order, so that one's softmax falls under another's."""
-        me = lax.axis_index("warpgroup")
-        if self._tuning.take_turns:
-            plgpu.barrier_wait(self._shared.turns.at[me])
-        yield
-        if self._tuning.take_turns:
-            plgpu.barrier_arrive(self._shared.turns.at[mosaic.rem(me + 1, self._tuning.consumers)])
 
     def store(self, value: jax.Array, destination: Heads) -> None:
         """Writes float32 [64, dim] to the tile's place. Padded tokens get zeros."""
@@ -130,13 +115,8 @@ class Pipeline:
                         ring.drain(count)
 
             def consumer() -> None:
-                first = lax.axis_index("warpgroup") == 0
-                if self.tuning.take_turns:
-                    pl.when(first)(lambda: plgpu.barrier_arrive(shared.turns.at[0]))
                 visit = functools.partial(self._consume, lambda work: consume(work, *refs_of_consumers), shared)
                 schedule.run(sight, visit)
-                if self.tuning.take_turns:
-                    pl.when(first)(lambda: plgpu.barrier_wait(shared.turns.at[0]))
                 plgpu.wait_smem_to_gmem(0)
 
             mosaic.specialise(consumers, producer, consumer)
@@ -168,17 +148,18 @@ class Pipeline:
         widest = _PIECE_BYTES // jnp.dtype(out_dtype).itemsize
         out = mosaic.swizzled((consumers, WGMMA_ROWS, dim if dim <= widest else math.gcd(dim, widest)), out_dtype)
         streamed = [source.slots(self.tuning.stages, self.tuning.block_kv) for source in self.streamed]
+        vector = plgpu.SMEM((consumers, WGMMA_ROWS), jnp.float32)
         for slots in (2, 1):
             held = [source.slots(slots, consumers * WGMMA_ROWS) for source in self.held]
-            if sum(math.prod(s.shape) * jnp.dtype(s.dtype).itemsize for s in (*held, *streamed, out)) <= _SHARED_BYTES:
+            buffers = *held, *streamed, out, vector
+            if sum(math.prod(smem.shape) * jnp.dtype(smem.dtype).itemsize for smem in buffers) <= _SHARED_BYTES:
                 break
         return _Shared(
             held=[Ring.scratch(smem, readers=consumers) for smem in held],
             streamed=[Ring.scratch(smem, readers=consumers) for smem in streamed],
             out=out,
-            vector=plgpu.SMEM((consumers, WGMMA_ROWS), jnp.float32),
+            vector=vector,
             ragged_loaded=plgpu.Barrier(),
-            turns=plgpu.Barrier(num_barriers=consumers),
         )
 
     def _produce(
@@ -209,7 +190,7 @@ class Pipeline:
         me = lax.axis_index("warpgroup")
         held = [ring.wait(turn).at[pl.ds(me * WGMMA_ROWS, WGMMA_ROWS)] for ring in shared.held]
         part = tile.part(me, WGMMA_ROWS)
-        consume(Work(part, held, shared.streamed, release_held, self.interpret, tile, steps, shared, self.tuning))
+        consume(Work(part, held, shared.streamed, release_held, self.interpret, tile, steps, shared))
         first, end = tile.blocks()
         return steps + (end - first) * self.repeats
 

@@ -17,7 +17,9 @@ def tile_type(shape: tuple[int, ...]) -> Any:
 
 
 def scalars(array: mgpu.FragmentedArray) -> list[ir.Value]:
-    return [vector.extract(register, [], [i]) for register in array.registers.flat for i in range(register.type.shape[0])]
+    return [
+        vector.extract(register, [], [i]) for register in array.registers.flat for i in range(register.type.shape[0])
+    ]
 
 
 def tile_from_ptx(shape: tuple[int, ...], code: str, operands: list[ir.Value], constraints: str) -> Any:

@@ -16,7 +16,6 @@ class Tuning(NamedTuple):
     consumers: int  # warpgroups, each with 64 tokens of the tile
     block_kv: int  # tokens that stream past a tile at a time
     stages: int  # blocks that shared memory holds
-    take_turns: bool = False  # see `Work.turn`
 
 
 def tuning_for(kernel: str, dim: int, length: int, window: Window) -> Tuning:

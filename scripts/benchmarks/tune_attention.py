@@ -16,29 +16,16 @@ from pallas_kernels.attention.call import Mask, Operands, Result
 from pallas_kernels.attention.tuning import SPANS, TABLE, Tuning
 from scripts.benchmarks import arrays, timing
 
-# For each of SPANS: (batch, length, heads x dim), and the right side of the window.
-_SHAPES = dict(zip(SPANS, [((16, 1024, 768), 0), ((4, 4096, 1536), 0), ((2, 4096, 1536), None)], strict=True))
+# For each of SPANS: (batch, length, heads x dim), and the right side of the window. A call must outlast its dispatch.
+_SHAPES = dict(zip(SPANS, [((64, 1024, 768), 0), ((4, 4096, 1536), 0), ((2, 4096, 1536), None)], strict=True))
 _CALLS = 20
-# Those that fit in shared memory and spill few registers. Each is also tried with its consumers taking turns.
+# Those that fit in shared memory and spill few registers. The table's other rows have only one such.
 CANDIDATES = {
-    "forward 64": [(4, 64, 4), (3, 128, 3), (2, 128, 4)],
-    "forward 128": [
-        (2, 128, 2),
-    ],
-    "forward 192": [(2, 64, 2)],
-    "forward 256": [(2, 64, 2)],
+    "forward 64": [(4, 64, 4), (3, 128, 3)],
+    "forward 128": [(2, 128, 2), (2, 64, 4)],
     "fp8 64": [(2, 128, 4), (3, 128, 4)],
-    "fp8 128": [(2, 128, 4)],
-    "fp8 192": [(2, 128, 2)],
-    "fp8 256": [(2, 64, 4)],
     "dq 64": [(2, 128, 3), (3, 64, 4)],
-    "dq 128": [(2, 128, 2), (2, 64, 4)],
-    "dq 192": [(2, 64, 2)],
-    "dq 256": [(1, 64, 2)],
     "dkv 64": [(2, 64, 4), (3, 64, 4)],
-    "dkv 128": [(2, 64, 3)],
-    "dkv 192": [(2, 64, 2)],
-    "dkv 256": [(1, 64, 2)],
 }
 
 
@@ -87,12 +74,11 @@ def main(
 ) -> None:
     """Times every candidate, prints the times, and keeps the fastest."""
     cases = {
-        (f"{row}, span {span}", str(tuple(tuning))): (row, span, tuning)
+        (f"{row}, span {span}", str(sizes)): (row, span, Tuning(*sizes))
         for row, candidates in CANDIDATES.items()
         if re.search(only, row)
         for span in SPANS
         for sizes in candidates
-        for tuning in {Tuning(*sizes), Tuning(*sizes, take_turns=sizes[0] > 1)}
     }
     builds = [timing.Case(*label, "tune_attention.build", arguments) for label, arguments in cases.items()]
     results = list(timing.measure(builds, os.cpu_count() or 1, patience=900))
