@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 _RUNS = 5
+_SECONDS_TO_SETTLE = 0.3  # A card's clock follows its power, so at first a case runs at the clock of the one before.
 _SECONDS_TO_EXIT = 5
 
 
@@ -84,9 +85,11 @@ def _work(waiting: Any, results: Any, built: Any, turn: Any, patience: float) ->
 
 
 def _median(run: Callable[[], object]) -> float:
-    seconds = []
-    for _ in range(1 + _RUNS):
+    seconds, settled = [], time.perf_counter() + _SECONDS_TO_SETTLE
+    while time.perf_counter() < settled:
+        run()
+    for _ in range(_RUNS):
         start = time.perf_counter()
         run()
         seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds[1:])
+    return statistics.median(seconds)
