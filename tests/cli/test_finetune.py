@@ -46,9 +46,11 @@ def test_after_kill_9_and_ctrl_c_a_run_resumes_to_the_same_bits(cli, tmp_path, m
         if record["step"] == 55:
             signal.raise_signal(signal.SIGINT)
 
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores Ctrl-C
     with monkeypatch.context() as patch:
         patch.setattr(folder.RunFolder, "append_metrics", append_metrics)
         interrupted = cli(*command, broken, "--resume")
+    signal.signal(signal.SIGINT, inherited)
     assert interrupted.status == 130 and "--resume continues" in interrupted.err
     resumed = cli(*command, broken, "--resume")
     assert resumed.status == 0 and "resuming from the checkpoint of step 50" in resumed.err
