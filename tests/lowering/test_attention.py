@@ -23,9 +23,15 @@ def operands(length, dim, dtype=jnp.bfloat16):
     return [Shape((1, length, heads, dim), dtype) for heads in (4, 2, 2)]
 
 
+def tunings(dim, span):
+    return dim, *(tuning.tuning_for(kernel, dim, span, (None, None)) for kernel in ("forward", "fp8", "dq", "dkv"))
+
+
+DISTINCT = {tunings(dim, span): (dim, span) for dim in tuning.DIMS for span in tuning.SPANS}
+
+
 @needs_compiler
-@pytest.mark.parametrize("dim", tuning.DIMS)
-@pytest.mark.parametrize("span", tuning.SPANS)
+@pytest.mark.parametrize(("dim", "span"), list(DISTINCT.values()))
 def test_every_tuning_in_the_table(build, dim, span):
     assert kernels_in(build(gradients, *operands(span, dim))) == BOTH_PASSES
     forward = functools.partial(attention, backend="pallas")
