@@ -19,7 +19,8 @@ from tests.models import tiny_model
 ROOT = pathlib.Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 HUB_NAME = re.compile(r"openai-community/gpt2(-medium|-large|-xl)?|distilbert/distilgpt2")
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if b"```python" in page.read_bytes()]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [page for page in MANUAL if b"```python" in page.read_bytes()]
 
 
 @pytest.fixture(scope="module")
@@ -45,3 +46,19 @@ def test_examples_run(page, stand_in, tmp_path, monkeypatch):
     for block in blocks:
         before = "\n" * text.count("\n", 0, block.start(1))  # so that a traceback gives the page's own line
         exec(compile(before + block[1], page, "exec"), names)
+
+
+def test_links_lead_to_a_file_and_a_heading():
+    broken = []
+    for page in MANUAL:
+        for link in re.findall(r"\]\((?!https?:)(\S+?)\)", BLOCK.sub("", page.read_text(encoding="utf-8"))):
+            name, _, anchor = link.partition("#")
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {link}")
+    assert broken == []
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
