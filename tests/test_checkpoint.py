@@ -73,10 +73,13 @@ def test_tiny_checkpoints_match_transformers(source):
 
 
 @needs_attention
-def test_the_kernels_agree_with_the_reference_on_odd_sizes(tmp_path):
-    """Heads of 12, a width of 24, an MLP of 40 with the exact GELU, and a head of its own."""
-    folder, tokens = copy_of(FLAX, tmp_path), np.array([read_json(FLAX / "expected.json")["ids"]])
-    update_json(folder / "config.json", n_layer=1)
+@pytest.mark.parametrize(
+    ("source", "layers"), [(FLAX, 1), (SHARDED, 1), (SINGLE, 2)], ids=["odd-sizes", "sharded", "layer-scaled"]
+)
+def test_the_kernels_agree_with_the_reference(tmp_path, source, layers):
+    """The odd sizes are heads of 12, a width of 24 and an MLP of 40, with the exact GELU and a head of its own."""
+    folder, tokens = copy_of(source, tmp_path), np.array([read_json(source / "expected.json")["ids"]])
+    update_json(folder / "config.json", n_layer=layers)
     got, plain = (forward(load(folder, dtype="float16", backend=name), tokens) for name in (KERNELS, "reference"))
     assert_within_rule(got, plain, forward(load(folder), tokens), kernel_dtype=np.float16)
 
