@@ -26,8 +26,9 @@ def read_tokens(lm: LanguageModel, paths: Sequence[Path], field: str | None, kep
     # A pipe has other contents each time, whatever its size and date.
     reusable = all(path.is_file() for path in paths)
     stamps = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in paths] if reusable else None
-    tokenizer = lm.tokenizer.vocab, lm.tokenizer.merges, lm.tokenizer.added, lm.tokenizer.add_prefix_space
-    key = hashlib.sha256(repr((stamps, field, lm.config, tokenizer)).encode()).hexdigest()[:16]
+    tables = lm.tokenizer.vocab, lm.tokenizer.merges, lm.tokenizer.added
+    settings = lm.tokenizer.add_prefix_space, lm.tokenizer.split_special_tokens
+    key = hashlib.sha256(repr((stamps, field, lm.config, tables, settings)).encode()).hexdigest()[:16]
     prefix = f"{kept.name}-{jax.process_index()}-"
     if (file := kept.with_name(f"{prefix}{key}.bin")).exists() and reusable:
         return corpus.map_tokens(lm.config, file)

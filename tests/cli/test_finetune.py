@@ -88,6 +88,14 @@ def test_a_file_is_tokenized_once_until_it_changes_and_ids_are_mapped(lm, tmp_pa
         assert isinstance(read(path), np.memmap) and read(path).tolist() == second
 
 
+def test_kept_ids_are_not_reused_once_special_tokens_are_plain_text(lm, tmp_path, monkeypatch):
+    (text := tmp_path / "a.txt").write_text("the<|endoftext|>cat")
+    special = corpus.read_tokens(lm, [text], None, tmp_path / "kept").tolist()
+    monkeypatch.setattr(lm.tokenizer, "split_special_tokens", True)
+    plain = corpus.read_tokens(lm, [text], None, tmp_path / "kept").tolist()
+    assert [ids.count(lm.config.eos_token_id) for ids in (special, plain)] == [2, 1]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "flags", "message"),
     [
