@@ -6,16 +6,31 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
-from pallas_kernels.backend import default_device
+from pallas_kernels.common.backend import default_device
 
 AXIS = "rows"
-WHOLE, BY_ROWS = jax.P(), jax.P(AXIS)
+REPLICATED, BATCH_SHARDED = jax.P(), jax.P(AXIS)
+# Options for an outermost jit. Timing the candidates for each matmul would be most of the compilation, and the next run
+# might choose others, which round differently. With many rows, cuBLAS's own choices are as fast.
+NO_AUTOTUNING: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 
-def in_a_line(mesh: Mesh) -> Mesh:
+def platform() -> str:
+    """The key into the tables of tuning constants."""
+    return "cpu" if default_device().platform == "cpu" else "accelerator"
+
+
+def memory_bytes() -> int:
+    """All that the default device has."""
+    stats = default_device().memory_stats()
+    return stats["bytes_limit"] if stats else psutil.virtual_memory().total
+
+
+def as_1d_mesh(mesh: Mesh) -> Mesh:
     """The same devices along one axis, whatever the names and types of the caller's axes."""
     if not isinstance(mesh, Mesh):
         raise ValueError(f"mesh must be a jax.sharding.Mesh, such as jax.make_mesh((4,), ('data',)), got {mesh!r}")
@@ -25,7 +40,7 @@ def in_a_line(mesh: Mesh) -> Mesh:
 
 
 def of(mesh: Mesh | None) -> list[Any]:
-    return [default_device()] if mesh is None else list(in_a_line(mesh).devices)
+    return [default_device()] if mesh is None else list(as_1d_mesh(mesh).devices)
 
 
 def count(mesh: Mesh | None) -> int:
@@ -41,7 +56,7 @@ def check_divides(mesh: Mesh | None, rows: int) -> None:
 
 
 def sharding(mesh: Mesh, spec: Any) -> NamedSharding:
-    return NamedSharding(in_a_line(mesh), spec)
+    return NamedSharding(as_1d_mesh(mesh), spec)
 
 
 def put(tree: Any, mesh: Mesh | None, spec: Any) -> Any:
@@ -54,20 +69,22 @@ def put(tree: Any, mesh: Mesh | None, spec: Any) -> Any:
         is_traced = isinstance(array, jax.core.Tracer)
         if is_traced or (isinstance(array, jax.Array) and array.sharding.device_set == target.device_set):
             return jax.device_put(array, target)
-        return jax.make_array_from_callback(array.shape, target, lambda index: array if spec == WHOLE else array[index])
+        return jax.make_array_from_callback(
+            array.shape, target, lambda index: array if spec == REPLICATED else array[index]
+        )
 
     return jax.tree.map(place, tree)
 
 
-def on_each(function: Callable[..., Any], mesh: Mesh | None, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+def shard_map(function: Callable[..., Any], mesh: Mesh | None, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
     """`shard_map`: XLA cannot partition a kernel, so each device runs the one-device program on its own rows."""
     if mesh is None:
         return function
-    return jax.shard_map(function, mesh=in_a_line(mesh), in_specs=in_specs, out_specs=out_specs, check_vma=False)
+    return jax.shard_map(function, mesh=as_1d_mesh(mesh), in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
 def row_numbers(rows: int, mesh: Mesh | None) -> jax.Array:
-    """Inside `on_each`: where this device's `rows` rows are in the whole batch."""
+    """Inside `shard_map`: where this device's `rows` rows are in the whole batch."""
     return jnp.arange(rows) + (0 if mesh is None else rows * jax.lax.axis_index(AXIS))
 
 
@@ -76,7 +93,7 @@ def to_host(tree: Any) -> Any:
 
     def whole(array: Any) -> Any:
         if isinstance(array, jax.Array) and not array.is_fully_addressable:
-            return np.asarray(jax.device_put(array, array.sharding.update(spec=WHOLE)))  # type: ignore[attr-defined]
+            return np.asarray(jax.device_put(array, array.sharding.update(spec=REPLICATED)))  # type: ignore[attr-defined]
         return array
 
     return jax.device_get(jax.tree.map(whole, tree))

@@ -1,15 +1,18 @@
 """Pallas GPU kernels for transformers. Every op takes `backend=` and has a pure jax.numpy reference."""
 
-from pallas_kernels.attention import attention, packed_attention
-from pallas_kernels.decode_attention import QuantizedCache, decode_attention
-from pallas_kernels.decode_step import decode_step
-from pallas_kernels.elementwise import gelu, residual_add, softmax
-from pallas_kernels.embedding import embed
-from pallas_kernels.linear import linear, mlp
-from pallas_kernels.logprobs import cross_entropy, greedy_token, token_logprobs
-from pallas_kernels.norm import layer_norm, rms_norm
-from pallas_kernels.packed import Int4Matrix, Int8Matrix
-from pallas_kernels.sampling import sample
+from pallas_kernels.common.quantized import Int4Matrix, Int8Matrix
+from pallas_kernels.ops.attention.api import attention, packed_attention
+from pallas_kernels.ops.decode_attention import QuantizedCache
+from pallas_kernels.ops.decode_attention.api import decode_attention
+from pallas_kernels.ops.decode_step import decode_step
+from pallas_kernels.ops.elementwise.api import gelu, residual_add, softmax
+from pallas_kernels.ops.embedding.api import embed
+from pallas_kernels.ops.linear.api import linear, mlp
+from pallas_kernels.ops.logprobs.api import cross_entropy, greedy_token, token_logprobs
+from pallas_kernels.ops.norm.api import layer_norm, rms_norm
+from pallas_kernels.ops.paged_attention.api import paged_attention
+from pallas_kernels.ops.rope.api import rope
+from pallas_kernels.ops.sampling.api import sample
 
 __all__ = [
     "Int4Matrix",
@@ -26,8 +29,10 @@ __all__ = [
     "linear",
     "mlp",
     "packed_attention",
+    "paged_attention",
     "residual_add",
     "rms_norm",
+    "rope",
     "sample",
     "softmax",
     "token_logprobs",

@@ -1,7 +1,7 @@
 """Recomputes the expected values in tests/golden/gpt2.json from its inputs, with transformers in float32.
 
     scripts/run pip install -e '.[peers]'
-    scripts/run python scripts/make_golden.py [--output FILE]
+    scripts/run python scripts/make_golden.py [--output FILE] [--trace FILE]
 
 It lists each value that differs from the file's, and fails if there is one. To add a case, add its inputs to the
 file, and write the result over it with --output. Nothing here uses gpt2_jax, which the values are there to check.
@@ -17,6 +17,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
@@ -87,7 +88,13 @@ def config_case(case: Case) -> Case:
     return logits_case(model, case)
 
 
-def recompute(golden: Case) -> Case:
+def write_trace(model: Any, tokenizer: Any, path: Path) -> None:
+    ids = tokenizer("The river was wide and slow.", return_tensors="pt").input_ids
+    out = model(ids, output_hidden_states=True, output_attentions=True)
+    np.savez_compressed(path, ids=ids, hidden=torch.stack(out.hidden_states), attentions=torch.stack(out.attentions))
+
+
+def recompute(golden: Case, trace: Path | None) -> Case:
     revision = golden["made_with"]["revisions"][MODEL]
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, revision=revision)
     model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -95,6 +102,8 @@ def recompute(golden: Case) -> Case:
     )
     versions = {package: version(package) for package in ("transformers", "torch", "tokenizers")}
     with torch.no_grad():
+        if trace:
+            write_trace(model, tokenizer, trace)
         return {
             "made_with": golden["made_with"] | versions | {"python": platform.python_version()},
             "tokenize": [case | {"ids": tokenizer.encode(case["text"])} for case in golden["tokenize"]],
@@ -119,11 +128,12 @@ def differences(old: Any, new: Any, where: str, tolerance: float) -> Iterator[st
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--output", type=Path, help="where to write the recomputed file")
-    output = parser.parse_args().output
+    parser.add_argument("--trace", type=Path, help="where to write gpt2-trace.npz")
+    arguments = parser.parse_args()
     old = json.loads(GOLDEN.read_bytes())
-    new = recompute(old)
-    if output:
-        output.write_text(json.dumps(new, separators=(",", ":")) + "\n")
+    new = recompute(old, arguments.trace)
+    if arguments.output:
+        arguments.output.write_text(json.dumps(new, separators=(",", ":")) + "\n")
     sections = [section for section in new if section != "made_with"]
     found = [line for name in sections for line in differences(old[name], new[name], name, TOLERANCES["default"])]
     print(*found, f"{len(found)} values differ in {sum(len(new[name]) for name in sections)} cases", sep="\n")

@@ -15,10 +15,10 @@ import numpy as np
 import typer
 
 import gpt2_jax
-from gpt2_jax import GPT2, KVCache, LanguageModel
-from gpt2_jax.quantize.quality import Closeness, float16_size, size
+from gpt2_jax import KVCache, LanguageModel, Model
+from gpt2_jax.quantize.quality import Comparison, float16_size, size
 
-_ROWS = 4
+_ROWS, _LENGTH = 4, 1024
 
 
 def main(
@@ -28,14 +28,13 @@ def main(
     only: Annotated[str, typer.Option(help="A pattern that a line's name must contain.")] = "",
 ) -> None:
     text, lm = text_file.read_text(encoding="utf-8"), gpt2_jax.load(model)
-    length = lm.config.n_positions
     # Hugging Face's recipe joins the rows of its copy of WikiText, in which a blank line is empty.
     joined = "\n\n".join(line if line.strip() else "" for line in text.splitlines(keepends=True))
-    for stride in (length, length // 2):
+    for stride in (_LENGTH, _LENGTH // 2):
         if re.search(only, name := f"perplexity at stride {stride}"):
             print(f"{name}: {lm.perplexity(joined, stride=stride):.3f}", flush=True)
 
-    tokens = np.array(lm.tokenizer.encode(text)[: _ROWS * length]).reshape(_ROWS, length)
+    tokens = np.array(lm.tokenizer.encode(text)[: _ROWS * _LENGTH]).reshape(_ROWS, _LENGTH)
     truth = _forward(gpt2_jax.load(model, dtype="float32", backend="reference").model, tokens)
     for weights, make in _variants(lm, calibration).items():
         paths = {path: run for path, run in _PATHS.items() if re.search(only, f"{weights}, {path}")}
@@ -44,12 +43,12 @@ def main(
             print(f"{weights}: {size(variant) / float16_size(lm.model):.1%} of the size in float16")
         for path, run in paths.items():
             logits = run(variant, tokens)
-            print(f"{weights}, {path}: {Closeness.of(logits, truth[: len(logits)])}", flush=True)
+            print(f"{weights}, {path}: {Comparison.of(logits, truth[: len(logits)])}", flush=True)
     for dtype in ("int8", "int4"):
         if re.search(only, name := f"{dtype} cache"):
             ours, half = (KVCache.create(lm.model, 1, dtype=kind).keys for kind in (dtype, "float16"))
-            closeness = Closeness.of(_scan_through(lm.model, tokens, dtype), truth)
-            print(f"{name}: {closeness}, {size(ours) / size(half):.1%} of the size in float16", flush=True)
+            comparison = Comparison.of(_scan_through(lm.model, tokens, dtype), truth)
+            print(f"{name}: {comparison}, {size(ours) / size(half):.1%} of the size in float16", flush=True)
 
 
 def _variants(lm: LanguageModel, calibration: Path | None) -> dict[str, Callable[[], LanguageModel]]:
@@ -64,11 +63,11 @@ def _variants(lm: LanguageModel, calibration: Path | None) -> dict[str, Callable
     return variants
 
 
-_forward = jax.jit(GPT2.__call__)
+_forward = jax.jit(Model.__call__)
 
 
-def _step_through(model: GPT2, tokens: np.ndarray) -> jax.Array:
-    cache, steps = KVCache.create(model, len(tokens)), []
+def _step_through(model: Model, tokens: np.ndarray) -> jax.Array:
+    cache, steps = KVCache.create(model, len(tokens), tokens.shape[1]), []
     for token in tokens.T:
         logits, cache = gpt2_jax.decode_step(model, token, cache, donate=True)
         steps.append(np.asarray(logits))
@@ -76,9 +75,9 @@ def _step_through(model: GPT2, tokens: np.ndarray) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnames="cache_dtype")
-def _scan_through(model: GPT2, tokens: jax.Array, cache_dtype: str | None = None) -> jax.Array:
+def _scan_through(model: Model, tokens: jax.Array, cache_dtype: str | None = None) -> jax.Array:
     """Inside a caller's jit, a step goes op by op, as that of a large batch does."""
-    cache = KVCache.create(model, len(tokens), dtype=cache_dtype)
+    cache = KVCache.create(model, len(tokens), tokens.shape[1], dtype=cache_dtype)
     _, logits = jax.lax.scan(lambda cache, token: gpt2_jax.decode_step(model, token, cache)[::-1], cache, tokens.T)
     return logits.swapaxes(0, 1)
 

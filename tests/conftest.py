@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import json
 import os
@@ -25,7 +26,7 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def quick_compiles(request):
     """On a CPU, LLVM takes longer to optimise a tiny program than that saves. The real model runs as users have it."""
-    tiny = jax.default_backend() == "cpu" and "real_lm" not in request.fixturenames
+    tiny = jax.default_backend() == "cpu" and not {"real_lm", "real_chat_lm"} & {*request.fixturenames}
     jax.config.update("jax_disable_most_optimizations", tiny)
 
 
@@ -63,11 +64,42 @@ def gpt2_source():
 @pytest.fixture(scope="session")
 def real_lm(gpt2_source):
     """The real 124M model in float32. Without its weights the test skips, unless this is CI."""
+    return load_real(gpt2_source)
+
+
+@pytest.fixture(scope="session")
+def real_chat_lm():
+    """The same for SmolLM2, or the folder in GPT2_JAX_TEST_CHAT_MODEL."""
+    return load_real(os.environ.get("GPT2_JAX_TEST_CHAT_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct"))
+
+
+def load_real(source):
     import gpt2_jax
 
     try:
-        return gpt2_jax.load(gpt2_source, dtype="float32")
+        return gpt2_jax.load(source, dtype="float32")
     except OSError as error:
         if os.environ.get("CI") == "true":
             raise
         pytest.skip(f"the real weights are not available: {error}")
+
+
+@pytest.fixture
+def compilations():
+    """A context manager that gives the list of programs compiled inside it."""
+
+    @contextlib.contextmanager
+    def count():
+        names = []
+
+        def listen(event, duration, **details):
+            if event == "/jax/core/compile/backend_compile_duration":
+                names.append(details.get("fun_name"))
+
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        try:
+            yield names
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listen)
+
+    return count

@@ -11,15 +11,17 @@ import jax
 import pytest
 
 from gpt2_jax import LanguageModel
-from gpt2_jax.checkpoint import hub
-from gpt2_jax.checkpoint.vocabulary import read_tokenizer
+from gpt2_jax.checkpoint import sources
+from gpt2_jax.tokenization import read_tokenizer
 from tests.checkpoints import SINGLE
 from tests.models import tiny_model
 
 ROOT = pathlib.Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)
-HUB_NAME = re.compile(r"openai-community/gpt2(-medium|-large|-xl)?|distilbert/distilgpt2")
-MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+HUB_NAME = re.compile(
+    r"openai-community/gpt2(-medium|-large|-xl)?|distilbert/distilgpt2|HuggingFaceTB/SmolLM2-135M-Instruct"
+)
+MANUAL = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
 PAGES = [page for page in MANUAL if b"```python" in page.read_bytes()]
 
 
@@ -36,10 +38,15 @@ def stand_in(on_the_cpu, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, stand_in, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(hub, "_cached", lambda name, *_: stand_in if HUB_NAME.fullmatch(name) else pytest.fail(name))
+    monkeypatch.setattr(
+        sources,
+        "Repository",
+        lambda name, *_: sources.Folder(stand_in) if HUB_NAME.fullmatch(name) else pytest.fail(name),
+    )
     text, names = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
     blocks = list(BLOCK.finditer(text))
     assert len(blocks) == text.count("```python"), "an example is indented, or is not closed"

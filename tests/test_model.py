@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import gpt2_jax
-from gpt2_jax import KVCache, decode_step, prefill
-from tests.models import shapes_only, tiny_model
+from gpt2_jax import KVCache, decode_step, prefill, runner
+from tests.models import FAMILIES, shapes_only, tiny_config, tiny_model
 from tests.parity.rule import KERNELS, assert_within_rule, needs_attention
 
 TOKENS = np.random.default_rng(0).integers(200, size=(2, 12))
@@ -31,15 +31,17 @@ def uncached_logits(model, steps):
     return forward(model, TOKENS)[np.arange(2)[:, None], LENGTHS[:, None] - 1 + np.arange(1 + steps)]
 
 
-@pytest.mark.parametrize("window", [None, 4])
-def test_cached_logits_equal_uncached_at_every_step(window):
-    model = tiny_model(window=window)
+@pytest.mark.parametrize(("family", "window"), [("gpt2", None), ("llama", 4)])
+def test_cached_logits_equal_uncached_at_every_step(family, window):
+    model = tiny_model(family, window=window)
     np.testing.assert_allclose(cached_logits(model, 4), uncached_logits(model, 4), atol=1e-4)
 
 
 @needs_attention
 @pytest.mark.parametrize(
-    "options", [dict(window=4, scale_attn_by_inverse_layer_idx=True), dict(n_inner=64)], ids=["persistent", "op by op"]
+    "options",
+    [dict(window=4, scale_attn_by_inverse_layer_idx=True), dict(family="llama", model_type="qwen3")],
+    ids=["persistent", "op by op"],
 )
 def test_kernels_against_the_reference(options):
     model, plain = (tiny_model(dtype="float16", backend=backend, **options) for backend in (KERNELS, "reference"))
@@ -52,6 +54,15 @@ def test_a_window_hides_what_is_older():
     changed = np.where(np.arange(12) == 0, 199 - TOKENS, TOKENS)
     differs = (forward(model, TOKENS) != forward(model, changed)).any(axis=(0, 2))
     np.testing.assert_array_equal(differs, np.arange(12) <= 4)
+
+
+def test_a_long_prompt_is_read_in_chunks(monkeypatch):
+    monkeypatch.setattr(runner, "PREFILL_CHUNK", dict.fromkeys(runner.PREFILL_CHUNK, 5))
+    model, lengths = tiny_model("llama", window=4), np.array([11, 3])
+    logits, cache = prefill(model, TOKENS, KVCache.create(model, 2, 13), lengths)
+    after, _ = decode_step(model, TOKENS[[0, 1], lengths], cache)
+    expected = np.asarray(forward(model, TOKENS))
+    np.testing.assert_allclose([logits, after], expected[[0, 1], [lengths - 1, lengths]], atol=1e-4)
 
 
 def test_a_row_alone_equals_itself_in_a_batch():
@@ -78,8 +89,9 @@ def test_a_full_cache_raises_or_inside_jit_gives_nan():
     np.testing.assert_array_equal(np.isnan(logits).all(1), [True, False])
 
 
-def test_every_parameter_has_a_gradient():
-    gradients = jax.jit(jax.grad(lambda model: jax.nn.log_softmax(model(TOKENS))[..., 0].mean()))(tiny_model())
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_parameter_has_a_gradient(family):
+    gradients = jax.jit(jax.grad(lambda model: jax.nn.log_softmax(model(TOKENS))[..., 0].mean()))(tiny_model(family))
     assert all(np.isfinite(leaf).all() and leaf.any() for leaf in jax.tree.leaves(gradients))
 
 
@@ -95,3 +107,21 @@ def test_a_step_on_a_cpu_does_not_copy_the_cache():
     step = jax.jit(decode_step, donate_argnames="cache").lower(model, TOKENS[:1, 0], KVCache.create(model, 1, 88))
     makers = re.findall(r"= f32\[3,1,2,88,64\]\S* ([\w-]+)\(", step.compile().as_text())
     assert "fusion" in makers and "copy" not in makers
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "message"),
+    [
+        ("gpt2", {"n_layer": 10**6}, "n_layer must be an integer from 1 to 1,024"),
+        ("gpt2", {"layer_norm_epsilon": "small"}, "layer_norm_epsilon must be a number"),
+        ("gpt2", {"tie_word_embeddings": 1}, "must be true or false"),
+        ("llama", {"hidden_act": "mish"}, "hidden_act='mish' is not supported"),
+        ("llama", {"num_key_value_heads": 3}, "must be a multiple of num_key_value_heads=3"),
+        ("llama", {"head_dim": 7}, "cannot rotate 7"),
+        ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "rope_type='longrope' is not supported"),
+        ("llama", {"rope_parameters": {"rope_type": "linear"}}, "needs factor to be a positive number"),
+    ],
+)
+def test_bad_configs_are_refused(family, fields, message):
+    with pytest.raises(ValueError, match=message):
+        tiny_config(family, **fields)

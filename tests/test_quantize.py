@@ -9,13 +9,15 @@ import numpy as np
 import pytest
 
 import gpt2_jax
-from gpt2_jax import KVCache, LanguageModel, Tokenizer, persistent
+from gpt2_jax import KVCache, LanguageModel
 from gpt2_jax.cache import bytes_per_token
 from gpt2_jax.chat import Chat
-from gpt2_jax.config import SIZES
-from gpt2_jax.quantize import Scheme, quality, quantize
-from gpt2_jax.quantize.calibration import Moments, moments_by_block
+from gpt2_jax.models import SIZES
+from gpt2_jax.quantize import QuantizationConfig, calibration, quality, quantize
+from gpt2_jax.quantize.calibration import Moments, input_moments
 from gpt2_jax.quantize.rounding import round_matrix
+from gpt2_jax.runner import Runner
+from gpt2_jax.tokenization import byte_tokenizer
 from tests.models import shapes_only, tiny_model
 from tests.parity.rule import KERNELS, needs_pallas
 
@@ -23,21 +25,21 @@ SMALL = dict(n_layer=1, n_head=1, n_embd=64, n_positions=64)  # every row is as 
 TEXT = "Pack my box with five dozen liquor jugs. " * 8
 TOKENS = np.random.default_rng(0).integers(200, size=(2, 64))
 OPTIONS = dict(max_new_tokens=6, bad_words_ids=[[id] for id in (*range(32), *range(127, 200))])
-INT8, INT4 = Scheme(8, None), Scheme(4, 32)
+INT8, INT4 = QuantizationConfig(8, None), QuantizationConfig(4, 32)
 
 
 def language_model(model):
-    return LanguageModel(model, Tokenizer({bytes([byte]): byte for byte in range(200)}))
+    return LanguageModel(model, byte_tokenizer({bytes([byte]): byte for byte in range(200)}))
 
 
 @functools.cache
-def original():
-    return language_model(tiny_model(**SMALL))
+def original(family="gpt2"):
+    return language_model(tiny_model(family, **SMALL))
 
 
 @functools.cache
-def quantized(kind):
-    return original().quantize(kind, calibration=TEXT if kind == "int4" else None)
+def quantized(kind, family="gpt2"):
+    return original(family).quantize(kind, calibration=TEXT if kind == "int4" else None)
 
 
 def logprobs_of(lm, prompt, new):
@@ -48,7 +50,7 @@ def logprobs_of(lm, prompt, new):
 
 
 def test_calibration_halves_the_error_where_inputs_vary_together():
-    rng, scheme = np.random.default_rng(0), Scheme(4, 64)
+    rng, scheme = np.random.default_rng(0), QuantizationConfig(4, 64)
     weight, bias, mixing = (
         rng.standard_normal((24, 100), np.float32),
         np.ones(24, np.float32),
@@ -71,17 +73,34 @@ def test_calibration_halves_the_error_where_inputs_vary_together():
 
 def test_moments_are_those_of_each_matrixs_input():
     model = original().model
-    ((qkv, out, up, down),) = moments_by_block(model, TOKENS)
+    qkv, out, up, down = input_moments(model, TOKENS)
     x = np.asarray(model.h[0].ln_1(model.wte[...][TOKENS] + model.wpe[...][:64])).reshape(-1, 64)
     np.testing.assert_allclose(qkv.second, x.T @ x, atol=1e-3)
     np.testing.assert_allclose(qkv.first, x.sum(0), atol=1e-3)
     assert [(m.count, len(m.first)) for m in (out, up, down)] == [(128, 64), (128, 64), (128, 256)]
 
 
+def test_calibration_holds_a_bounded_and_even_sample_of_a_long_text(monkeypatch):
+    monkeypatch.setattr(calibration, "_MOST_RUNS", 8)
+    parts = (letter * 640 for letter in "abcdefgh")
+    rows = calibration.windows(original().model, original().tokenizer, parts, 10_000, "")
+    assert len(rows) <= 8 and np.ptp(rows) >= 6
+
+
 @pytest.mark.parametrize(("kind", "most"), [("int8", 1e-3), ("int4", 0.1)])
 def test_a_quantised_model_is_close_and_the_original_untouched(kind, most):
-    assert 0 < quality.closeness(quantized(kind).model, original().model, TOKENS).divergence < most
-    assert Scheme.of(original().model) is None
+    assert 0 < quality.compare(quantized(kind).model, original().model, TOKENS).kl < most
+    assert QuantizationConfig.of(original().model) is None
+
+
+@pytest.mark.slow
+def test_calibration_helps_a_model_with_no_biases():
+    lm = original("llama")
+    tokens = np.array([lm.tokenizer.encode(TEXT)[:64]])
+    fitted, rounded = (
+        quality.compare(q.model, lm.model, tokens).kl for q in (quantized("int4", "llama"), lm.quantize("int4"))
+    )
+    assert fitted < rounded / 2
 
 
 @pytest.mark.parametrize(("scheme", "most"), [(INT8, 0.53), (INT4, 0.40)], ids=["int8", "int4"])
@@ -94,7 +113,7 @@ def test_the_124m_models_size(scheme, most):
 
 
 def test_generating_streaming_and_scoring_agree_with_the_forward_pass():
-    lm = quantized("int4")
+    lm = quantized("int4", "llama")
     completion = lm.generate("Hello", **OPTIONS)
     logprobs = logprobs_of(lm, "Hello", completion.tokens)
     np.testing.assert_allclose(completion.logprobs, logprobs, atol=1e-4)
@@ -116,14 +135,15 @@ def test_no_float_matrix_is_kept_between_steps():
 
 
 @needs_pallas
+@pytest.mark.slow
 def test_the_persistent_kernel_steps_a_quantised_model():
     model, reference = (
         quantize(tiny_model(backend=name, dtype="float16", **SMALL), INT8) for name in (KERNELS, "reference")
     )
-    assert persistent.stack_for(model, 1, None) is persistent.stack_for(model, 2, None) is not None
+    assert Runner.for_decoding(model, 1).stack is Runner.for_decoding(model, 2).stack is not None
     got, expected = (gpt2_jax.decode_step(m, np.array([5]), KVCache.create(m, 1))[0] for m in (model, reference))
     np.testing.assert_allclose(got, expected, atol=0.02)
-    assert persistent.stack_for(model, 1, KVCache.create(model, 1, dtype="int8")) is None
+    assert Runner.for_decoding(model, 1, KVCache.create(model, 1, dtype="int8")).stack is None
 
 
 @pytest.mark.parametrize(
@@ -175,7 +195,7 @@ def test_chat_with_int8_weights_and_an_int8_cache():
     lm = language_model(tiny_model(cache_dtype="int8", **SMALL)).quantize("int8")
     chat = Chat(lm, **OPTIONS)
     first, second = "".join(chat.reply("hi")), chat.reply("why")
-    assert len("".join(second)) == 6 and second.take_cache().dtype == "int8"
+    assert len("".join(second)) == 6 and lm.engine._executor._pool.keys.bits == 8
     expected = logprobs_of(
         quantized("int8"), f"User: hi\nAssistant:{first}\nUser: why\nAssistant:", second.completion.tokens
     )

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 SCRIPT = pathlib.Path(__file__).parent.parent / "scripts" / "run"
-TOOLS = ("bash", "cat", "cksum", "cp", "dirname", "head", "mkdir", "pwd", "readlink", "rm")
+TOOLS = ("bash", "cat", "cksum", "cp", "dirname", "head", "mkdir", "pwd", "readlink", "rm", "rmdir")
 PYTHON = """
 case "$1 $2" in
   "-m venv") echo "venv by ${0##*/}" >>"$HOME/log"; mkdir "$3/bin"; cp "$0" "$3/bin/python" ;;
@@ -82,6 +82,19 @@ def test_keeps_an_environment_that_the_user_made(machine):
     machine.add("python", PYTHON, machine.project / ".venv/bin")
     (machine.home / "offline").touch()
     assert machine.run("pwd")[1] == machine.run("pwd")[1] == ["pip --editable .[dev]"]
+
+
+def test_never_deletes_a_folder_that_it_did_not_make(machine):
+    machine.add("notes", "", machine.project / ".venv")
+    done, calls = machine.run("pwd")
+    assert (done.returncode, calls) == (1, []) and "did not make it" in done.stderr
+    assert (machine.project / ".venv/notes").exists()
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_the_lock_is_open_for_writing_as_nfs_needs_and_may_fail(machine, status):
+    machine.add("flock", f'echo >&"$1" && echo locked >>"$HOME/log"; exit {status}')
+    assert machine.run("pwd")[1] == ["locked", *FIRST_INSTALL]
 
 
 def test_starts_again_in_a_moved_checkout(machine):

@@ -9,7 +9,8 @@ import pytest
 
 import gpt2_jax
 from gpt2_jax.scoring import score_tokens
-from pallas_kernels import attention, backend, decode_attention, layer_norm, linear, rms_norm
+from pallas_kernels import attention, decode_attention, layer_norm, linear, rms_norm
+from pallas_kernels.common import backend
 from tests.models import tiny_model
 from tests.parity import rule
 from tests.parity.rule import assert_parity, assert_within_rule, needs_triton, normal, random_cache
@@ -106,7 +107,8 @@ def test_linear_of_one_row_and_of_many_under_vmap(monkeypatch, inputs, dtype, ge
     @functools.partial(jax.jit, static_argnames="backend")
     def op(xs, weight, bias, stream, backend):
         layer = functools.partial(linear, weight=weight, gelu=gelu, backend=backend)
-        return layer(xs[0], bias=bias, residual=stream), layer(xs[:1]), jax.vmap(layer)(xs)
+        gated = layer(xs[0], bias=bias, gelu=False, gate="gelu_tanh" if gelu else "silu")
+        return layer(xs[0], bias=bias, residual=stream), layer(xs[:1]), jax.vmap(layer)(xs), gated
 
     monkeypatch.setattr(rule, "under_test", "triton")
     xs, weight = normal(0, (3, inputs), dtype), normal(1, (70, inputs), dtype, inputs**-0.5)

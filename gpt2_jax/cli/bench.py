@@ -19,15 +19,18 @@ _LOADING = {"model": _MODEL} | {
     name: LOADING[name] for name in ("revision", "dtype", "backend", "window", "cache_dtype")
 }
 _OPS_SHOWN = 15
+MOST_ROWS = 4096
+Size = Annotated[
+    str | None,
+    typer.Option(help="The shapes of 82M, 124M (the default), 355M, 774M, 1558M, SmolLM2-135M or Llama-1B."),
+]
 
 
 @with_flags(loading=_LOADING)
 def bench(
     *,
-    size: Annotated[
-        str | None, typer.Option(help="Random weights: 82M, 124M (the default), 355M, 774M or 1558M.")
-    ] = None,
-    batch_size: Annotated[int, typer.Option(min=1, help="The rows that run at once: a power of two.")] = 1,
+    size: Size = None,
+    batch_size: Annotated[int, typer.Option(min=1, max=MOST_ROWS, help="The rows that run at once.")] = 1,
     prompt_length: Annotated[int, typer.Option(min=1, help="Tokens in each row's prompt.")] = 128,
     steps: Annotated[int, typer.Option(min=1, help="Decode steps after the prompt.")] = 128,
     profile: Annotated[bool, typer.Option("--profile", help="Also print the time in each op.")] = False,
@@ -37,30 +40,23 @@ def bench(
     loading: Options,
 ) -> None:
     """Time prefill and greedy decoding on this machine."""
-    if "model" in loading and size is not None:
-        raise ValueError("--size is for random weights: drop it, or drop --model")
-    if "revision" in loading and "model" not in loading:
-        raise ValueError("--revision is for a hub model: pass --model too")
-    if batch_size.bit_count() != 1:
-        raise ValueError(
-            f"generation pads its batches to a power of two, so --batch-size must be one, got {batch_size}"
-        )
     if trace:
         trace.mkdir(parents=True, exist_ok=True)
 
     from gpt2_jax.cli import models
     from gpt2_jax.cli.profile import op_times
-    from gpt2_jax.cli.workload import Workload
-    from gpt2_jax.quantize import Scheme
-    from pallas_kernels.backend import default_device
+    from gpt2_jax.cli.workload import Workload, check_fits
+    from gpt2_jax.quantize import QuantizationConfig
+    from pallas_kernels.common.backend import default_device
 
-    size = size or "124M"
-    lm = models.load(loading) if "model" in loading else models.with_random_weights(models.shapes_only(size, loading))
-    workload = Workload(lm, batch_size, prompt_length, steps)
-    stored_in = f"int{scheme.bits}" if (scheme := Scheme.of(lm.model)) else lm.model.dtype.name
+    name, model = models.named(size, loading)
+    check_fits(model, batch_size, prompt_length + steps + 1)
+    if "model" not in loading:
+        name, model = f"{name} with random weights", models.with_random_weights(model).model
+    workload = Workload(model, batch_size, prompt_length, steps)
+    stored_in = f"int{scheme.bits}" if (scheme := QuantizationConfig.of(model)) else model.dtype.name
     terminal.write(
-        f"{loading.get('model', f'{size.upper()} with random weights')} in {stored_in} on"
-        f" {default_device().device_kind}, backend {lm.model.backend}, batch {batch_size}\n"
+        f"{name} in {stored_in} on {default_device().device_kind}, backend {model.backend}, batch {batch_size}\n"
     )
     _print_speeds(workload)
     if profile or trace:

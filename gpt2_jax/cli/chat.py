@@ -3,20 +3,31 @@
 import contextlib
 import sys
 from collections.abc import Iterator
+from typing import Annotated
+
+import typer
 
 from gpt2_jax.cli import reading, terminal
-from gpt2_jax.cli.options import DECODING, LOADING, Options, with_flags
+from gpt2_jax.cli.options import DECODING, ENGINE, LOADING, Options, with_flags
+from gpt2_jax.data.text import STDIN
 
 
-@with_flags(loading=LOADING, options=DECODING)
-def chat(*, loading: Options, options: Options) -> None:
+@with_flags(loading=LOADING | ENGINE, options=DECODING)
+def chat(
+    *,
+    system: Annotated[str | None, typer.Option(help="A system message, to begin the conversation with.")] = None,
+    loading: Options,
+    options: Options,
+) -> None:
     """Hold a conversation, a line a turn."""
+    typed = sys.stdin.isatty()
+    messages = _typed_messages() if typed else [line for _, line in reading.read_prompts(STDIN, None)]
+
     from gpt2_jax.chat import Chat
     from gpt2_jax.cli import models
 
-    conversation = Chat(models.load(loading), **options)
-    typed = sys.stdin.isatty()
-    for message in _typed_messages() if typed else reading.read_prompts(reading.STDIN, None):
+    conversation = Chat(models.load(loading), system=system, **options)
+    for message in messages:
         try:
             for piece in conversation.reply(message):
                 terminal.write(piece)

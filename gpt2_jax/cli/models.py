@@ -1,19 +1,17 @@
-"""The models that commands run: a checkpoint, or one of GPT-2's sizes with no download. This imports JAX."""
+"""The models that commands run: a checkpoint, or a published model's shapes with no download. This imports JAX."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from gpt2_jax import language_model
 from gpt2_jax.cli.options import DEFAULT_MODEL, Options
-from gpt2_jax.config import SIZES
 from gpt2_jax.language_model import LanguageModel
-from gpt2_jax.model import GPT2
-from gpt2_jax.tokenizer import Tokenizer
-from pallas_kernels.backend import check_hardware
+from gpt2_jax.models import SIZES, Model, abstract_model
+from gpt2_jax.tokenization import byte_tokenizer
+from pallas_kernels.common.backend import check_hardware
 
 _RANDOM_NUMBERS = 65_521  # A prime, so that a matrix's rows differ.
 
@@ -23,14 +21,22 @@ def load(loading: Options) -> LanguageModel:
     return language_model.load(options.pop("model", DEFAULT_MODEL), **options)
 
 
-def shapes_only(size: str, options: Options) -> GPT2:
-    if size.upper() not in SIZES:
+def named(size: str | None, loading: Options) -> tuple[str, Model]:
+    """A name and a model: the checkpoint in --model, or else the shapes of --size."""
+    if "model" in loading:
+        if size is not None:
+            raise ValueError("--size is for random weights: drop it, or drop --model")
+        return loading["model"], load(loading | {"generation_defaults": {}}).model
+    if unused := loading.keys() - {"dtype", "backend", "window", "cache_dtype"}:
+        raise ValueError(f"--{min(unused).replace('_', '-')} is for a checkpoint: pass --model too")
+    name = {name.lower(): name for name in SIZES}.get((size or "124M").lower())
+    if name is None:
         raise ValueError(f"unknown size {size!r}: use one of {', '.join(SIZES)}")
-    check_hardware(options.get("backend", "auto"))
-    return nnx.eval_shape(lambda: GPT2(SIZES[size.upper()], rngs=nnx.Rngs(0), **options))
+    check_hardware(loading.get("backend", "auto"))
+    return name, abstract_model(SIZES[name], **loading)
 
 
-def with_random_weights(shapes: GPT2) -> LanguageModel:
+def with_random_weights(shapes: Model) -> LanguageModel:
     """Speed does not depend on the weights, so a few random numbers are repeated: a billion take long to draw."""
     numbers = np.random.default_rng(0).normal(0, shapes.config.initializer_range, _RANDOM_NUMBERS).astype(np.float32)
 
@@ -39,7 +45,7 @@ def with_random_weights(shapes: GPT2) -> LanguageModel:
             return jax.device_put(np.resize(numbers, leaf.shape))
         return _repeated(numbers, leaf.shape, leaf.dtype)
 
-    return LanguageModel(jax.tree.map(fill, shapes), Tokenizer({bytes([byte]): byte for byte in range(256)}))
+    return LanguageModel(jax.tree.map(fill, shapes), byte_tokenizer())
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -1,17 +1,20 @@
 """gpt2-jax quantize"""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from gpt2_jax.cli import reading, terminal
+from gpt2_jax.cli import terminal
 from gpt2_jax.cli.options import DEFAULT_MODEL, LOADING, Options, with_flags
+from gpt2_jax.data.text import STDIN, read_text
 
 _EVALUATED_TOKENS = 4096
+_LOADING = ("revision", "subfolder", "adapter", "tokenizer", "dtype", "backend", "generation_defaults")
 
 
-@with_flags(loading={name: LOADING[name] for name in ("revision", "tokenizer", "dtype", "backend")})
+@with_flags(loading={name: LOADING[name] for name in _LOADING})
 def quantize(
     model: Annotated[str, typer.Argument(help="A hub name or a folder.")] = DEFAULT_MODEL,
     *,
@@ -32,30 +35,27 @@ def quantize(
     """Save a model with 8-bit or 4-bit weights, which is smaller and decodes faster."""
     if bits not in (8, 4):
         raise ValueError(f"--bits must be 8 or 4, got {bits}")
-    if calibration == evaluate == reading.STDIN:
+    if calibration == evaluate == STDIN:
         raise ValueError("standard input can be read only once: pass a file to --calibration or to --evaluate")
-    calibration_text, evaluated_text = (
-        reading.read_text(None, path) if path else None for path in (calibration, evaluate)
-    )
+    calibration_text, evaluated_text = (read_text(path) if path else None for path in (calibration, evaluate))
 
-    from gpt2_jax import saving
+    from gpt2_jax.checkpoint import check_free, writing_lock
     from gpt2_jax.cli import models
-    from gpt2_jax.quantize import Scheme, quality
+    from gpt2_jax.quantize import QuantizationConfig, quality
     from gpt2_jax.quantize.calibration import windows
 
     # Whatever can be refused is refused before the minutes that calibrating takes.
-    Scheme.parse(f"int{bits}", group_size)
-    if Path(model).expanduser().resolve() == out.expanduser().resolve():
+    QuantizationConfig.parse(f"int{bits}", group_size)
+    source = Path(os.path.expanduser(model), loading.get("subfolder", "")).resolve()
+    if Path(os.path.expanduser(out)).resolve() == (source.parent if source.is_file() else source):
         raise ValueError(f"--out {out} is the model's own folder, whose float weights would be lost: choose another")
-    saving.check_free(out.expanduser(), overwrite=overwrite)
-    lm = models.load(loading | {"model": model})
-    tokens = (
-        None
-        if evaluated_text is None
-        else windows(lm.model, lm.tokenizer, evaluated_text, _EVALUATED_TOKENS, "to evaluate on")
-    )
-    result = lm.quantize(f"int{bits}", group_size=group_size, calibration=calibration_text)
-    result.save(out, overwrite=overwrite)
+    with writing_lock(out):
+        check_free(out, overwrite=overwrite)
+        lm, tokens = models.load(loading | {"model": model}), None
+        if evaluated_text is not None:
+            tokens = windows(lm.model, lm.tokenizer, evaluated_text, _EVALUATED_TOKENS, "to evaluate on")
+        result = lm.quantize(f"int{bits}", group_size=group_size, calibration=calibration_text)
+        result.save(out, overwrite=overwrite)
 
     before, after, half = quality.size(lm.model), quality.size(result.model), quality.float16_size(lm.model)
     terminal.write(
@@ -63,7 +63,7 @@ def quantize(
         " its size in float16\n"
     )
     if tokens is not None:
-        terminal.write(f"on {tokens.size:,} tokens: {quality.closeness(result.model, lm.model, tokens)}\n")
+        terminal.write(f"on {tokens.size:,} tokens: {quality.compare(result.model, lm.model, tokens)}\n")
     if bits == 4 and calibration is None:
         terminal.note("rounded with no --calibration text, which would bring it closer to the original")
     terminal.note(f"saved the model in {out}")

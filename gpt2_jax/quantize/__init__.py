@@ -1,41 +1,43 @@
 """Makes a model with int8 or int4 weights out of one with floats. docs/quantising.md has the formats."""
 
 import itertools
-import sys
-from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from rich.console import Console
-from rich.progress import track
 
-from gpt2_jax.model import GPT2, stored
-from gpt2_jax.quantize.calibration import Moments, moments_by_block
+from gpt2_jax.models import Model, not_finite, stored
+from gpt2_jax.models.inputs import concrete
+from gpt2_jax.models.structure import copied
+from gpt2_jax.progress import ProgressBar
+from gpt2_jax.quantize.calibration import input_moments
+from gpt2_jax.quantize.config import QuantizationConfig, frozen, linears
 from gpt2_jax.quantize.rounding import round_matrix
-from gpt2_jax.quantize.scheme import Scheme, frozen, linears
-from pallas_kernels.packed import Int8Matrix
+from pallas_kernels import Int8Matrix
+
+__all__ = ["QuantizationConfig", "quantize"]
 
 _OUTLIERS = 8
 
 
-def quantize(model: GPT2, scheme: Scheme, tokens: np.ndarray | None = None) -> GPT2:
+def quantize[M: Model](model: M, scheme: QuantizationConfig, tokens: np.ndarray | None = None) -> M:
     """A new model, which shares the vectors and the positions with this one. `tokens` [rows, T] calibrate it."""
-    if Scheme.of(model):
+    if QuantizationConfig.of(model):
         raise ValueError("the model is quantised already: quantise the one that it was made from")
-    moments: Iterable[Sequence[Moments | None]] = itertools.repeat([None] * 4, len(model.h))
-    if tokens is not None:
-        blocks, console, hidden = moments_by_block(model, tokens), Console(stderr=True), not sys.stderr.isatty()
-        moments = track(blocks, "Calibrating", len(model.h), console=console, transient=True, disable=hidden)
-    result = jax.tree.map(lambda array: array, model)
-    for block, inputs in zip(result.h, moments, strict=True):
-        for linear, seen in zip(linears(block), inputs, strict=True):
-            weight, bias = round_matrix(stored(linear.weight), linear.bias[...], seen, scheme)
-            linear.weight, linear.bias = frozen(weight), nnx.Param(bias)
-    result.wte = frozen(_round_table(model.wte[...], model.ln_f.weight[...]))
+    if concrete(model) and not all(jnp.isfinite(array).all() for array in jax.tree.leaves(model)):
+        raise not_finite(model)
+    result = copied(model)
+    matrices = linears(result)
+    moments = itertools.repeat(None) if tokens is None else input_moments(model, tokens)
+    with ProgressBar("calibrating", len(matrices), shown=False if tokens is None else None) as bar:
+        for linear, seen in zip(matrices, moments, strict=False):
+            weight, bias = round_matrix(*linear.arrays, seen, scheme)
+            linear.weight, linear.bias = frozen(weight), None if bias is None else nnx.Param(bias)
+            bar.add()
+    result.wte = frozen(_round_table(*stored((model.wte, model.ln_f.weight))))
     if model.lm_head is not None:
-        result.lm_head = frozen(_round_table(model.lm_head[...], model.ln_f.weight[...]))
+        result.lm_head = frozen(_round_table(*stored((model.lm_head, model.ln_f.weight))))
     return result
 
 

@@ -6,25 +6,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gpt2_jax.model import GPT2
+from gpt2_jax.models import Model
 
 
-class Closeness(NamedTuple):
-    divergence: float  # the mean KL divergence from the truth, in nats
-    agreement: float  # the share of positions with the same likeliest token
+class Comparison(NamedTuple):
+    kl: float  # the mean KL divergence from the truth, in nats
+    top1_agreement: float  # the share of positions with the same likeliest token
 
     @classmethod
-    def of(cls, logits: jax.Array, truth: jax.Array) -> "Closeness":
+    def of(cls, logits: jax.Array, truth: jax.Array) -> "Comparison":
         return cls(*map(float, _compare(logits, truth)))
 
     def __str__(self) -> str:
-        return f"mean KL {self.divergence:.2e}, same top token {self.agreement:.2%}"
+        return f"mean KL {self.kl:.2e}, same top token {self.top1_agreement:.2%}"
 
 
-def closeness(model: GPT2, truth: GPT2, tokens: np.ndarray) -> Closeness:
+def compare(model: Model, truth: Model, tokens: np.ndarray) -> Comparison:
     """Teacher-forced on tokens [rows, T], a row at a time, since one row's logits take 200 MB."""
-    rows = [Closeness.of(_forward(model, row[None]), _forward(truth, row[None])) for row in tokens]
-    return Closeness(*np.mean(rows, axis=0).tolist())
+    rows = [Comparison.of(_forward(model, row[None]), _forward(truth, row[None])) for row in tokens]
+    return Comparison(*np.mean(rows, axis=0).tolist())
 
 
 def size(tree: Any) -> int:
@@ -32,12 +32,12 @@ def size(tree: Any) -> int:
     return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(tree))
 
 
-def float16_size(model: GPT2) -> int:
+def float16_size(model: Model) -> int:
     """What a model that is not quantised would take with float16 matrices."""
     return sum(array.size * (2 if array.ndim == 2 else array.dtype.itemsize) for array in jax.tree.leaves(model))
 
 
-_forward = jax.jit(GPT2.__call__)
+_forward = jax.jit(lambda model, tokens: model(tokens))
 
 
 @jax.jit

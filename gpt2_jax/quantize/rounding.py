@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from gpt2_jax.quantize.calibration import Moments
-from gpt2_jax.quantize.scheme import Scheme
-from pallas_kernels.packed import Int4Matrix, Int8Matrix, Packed
+from gpt2_jax.quantize.config import QuantizationConfig
+from pallas_kernels.common.quantized import Int4Matrix, Int8Matrix, QuantizedMatrix
 
 _BLOCK = 64  # inputs rounded one by one, between two large matmuls
 _CUTS = (0, 0.025, 0.05)  # the shares of a group's range that may be clipped at either end
@@ -42,11 +42,11 @@ class _Grid(NamedTuple):
 
 @functools.partial(jax.jit, static_argnames="scheme")
 def round_matrix(
-    weight: jax.Array, bias: jax.Array, moments: Moments | None, scheme: Scheme
-) -> tuple[Packed, jax.Array]:
-    """A layer's weight [out, in] and its bias, quantised. With `moments`, the bias takes up the mean of the error."""
+    weight: jax.Array, bias: jax.Array | None, moments: Moments | None, scheme: QuantizationConfig
+) -> tuple[QuantizedMatrix, jax.Array | None]:
+    """A layer's weight [out, in] and its bias, quantised. With `moments`, a bias takes up the mean of the error."""
     weights = weight.T.astype(jnp.float32)
-    mean, covariance = (None, None) if moments is None else _spread(moments)
+    mean, covariance = (None, None) if moments is None else _spread(moments, centred=bias is not None)
     if scheme.group_size is None:
         scales = Int8Matrix.round(weight).scales[None]
         grid = _Grid(scales, jnp.zeros_like(scales), -127, 127)
@@ -58,16 +58,20 @@ def round_matrix(
         codes, _ = grid.at(groups).nearest(weights)
     else:
         codes = _compensated(weights, covariance, grid, groups)
-        bias += _dot(mean, weights - (codes * grid.scales[groups] + grid.offsets[groups]))
+        if bias is not None:
+            bias += _dot(mean, weights - (codes * grid.scales[groups] + grid.offsets[groups]))
     if scheme.group_size is None:
         return Int8Matrix(codes.T.astype(jnp.int8), grid.scales[0]), bias
     halves = grid.scales.astype(jnp.float16), grid.offsets.astype(jnp.float16)
     return Int4Matrix.pack(codes.T, *halves, scheme.group_size), bias
 
 
-def _spread(moments: Moments) -> tuple[jax.Array, jax.Array]:
-    """The inputs' mean and covariance. The fewer the tokens, the less is believed of how inputs vary together."""
-    mean = moments.first / moments.count
+def _spread(moments: Moments, *, centred: bool) -> tuple[jax.Array, jax.Array]:
+    """The inputs' mean and covariance. The fewer the tokens, the less is believed of how inputs vary together.
+
+    With no bias to take up the error that the mean meets, that is part of the error to minimise.
+    """
+    mean = moments.first / moments.count * centred
     second = moments.second / moments.count
     covariance = second - jnp.outer(mean, mean)
     damping = (_DAMPING + _PRIOR * len(mean) / moments.count) * jnp.median(jnp.diag(covariance))
@@ -96,7 +100,7 @@ def _int4_grid(weights: jax.Array, importance: jax.Array, group_size: int) -> _G
 
 
 def _compensated(weights: jax.Array, covariance: jax.Array, grid: _Grid, groups: jax.Array) -> jax.Array:
-    """The codes [in, out] that leave the least error in the outputs, found greedily, the liveliest input first.
+    """The codes [in, out] that leave the least error in the outputs, found greedily, the input of most variance first.
 
     With covariance = U D U^T for a unit upper triangular U, that error is the sum of D[k] (e[k] + sum over j < k of
     U[j, k] e[j]) ** 2, where e is a weight less its rounded value. So each is rounded after that sum is added to it.

@@ -2,17 +2,30 @@
 
 from typing import NamedTuple
 
-from gpt2_jax.config import SIZES, GPT2Config
+from gpt2_jax.models import SIZES, Config, GPT2Config
 from scripts.benchmarks import attention_cases
 from scripts.benchmarks.timing import Case
 
 PROMPT, STEPS = 128, 256
+# A peer reads its whole cache at each step, where we read the live part. So it gets one of the mean live length.
+PEER_SLOTS = PROMPT + STEPS // 2
 SCORED = TRAINED = (32, 1024)
 CPU_PROMPT, CPU_NEW = 32, 64
 OURS, FLOOR, COPY = "gpt2-jax", "floor", "copy"
 TRAINING = "train 124M, a step of {} x {}".format(*TRAINED)
+LORA = f"{TRAINING}, LoRA of rank 8"
 
-DECODING = [("1558M", 1), ("124M", 256), ("124M", 32), ("124M", 8), ("124M", 1)]  # the largest first
+DECODING = [
+    *(("124M", batch) for batch in (1, 8, 32, 64, 256)),
+    ("1558M", 1),
+    *((size, batch) for size in ("SmolLM2-135M", "Llama-1B") for batch in (1, 32)),
+]
+STAGES = [
+    *("plain jax.numpy", "the KV cache", "each op's kernel", "fusion", "the persistent kernel"),
+    *("int8 weights", "int4 weights"),
+]
+PREFILLED = 1000
+ON_A_CPU = {"124M": "openai-community/gpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 QUANTIZED = {  # who: (size, batch, weights, cache)
     f"{OURS}, int8 weights": ("1558M", 1, "int8", None),
     f"{OURS}, int4 weights": ("1558M", 1, "int4", None),
@@ -62,13 +75,16 @@ def on_a_gpu() -> list[Case]:
         (OURS, "ours.decode", ()),
     ]
     cases = [Case(decoding(*row), who, builder, row + more) for who, builder, more in runners for row in DECODING]
+    cases.append(Case(decoding("124M", 1), f"{OURS} with a hook", "ours.hooked_decode"))
+    for row in (("SmolLM2-135M", 1), ("SmolLM2-135M", 32)):
+        cases.append(Case(decoding(*row), f"{OURS} op by op", "ours.op_by_op_decode", row))
     for row in (("124M", 32), ("124M", 1)):
         cases.append(Case(decoding(*row), f"{OURS} on triton", "ours.decode", (*row, None, "triton")))
     cases += [Case(decoding(*row[:2]), who, "ours.quantized_decode", row) for who, row in QUANTIZED.items()]
+    for work in ("prefill", "decode"):
+        cases += [Case(f"stages of {work}, 124M", stage, f"optimisations.{work}", ("124M", stage)) for stage in STAGES]
     sampling = {"top_p": 0.9, "repetition_penalty": 1.2}
     cases.append(Case("decode 124M, batch 1, top-p and a penalty", OURS, "ours.decode", ("124M", 1, sampling)))
-    for who, streams in (("generate", False), ("stream", True)):
-        cases.append(Case("text 124M, a token", who, "ours.text", (streams,)))
 
     def against(peer: str, workload: str, function: str, *arguments: object) -> None:
         cases.append(Case(workload, OURS, f"ours.{function}", arguments))
@@ -76,7 +92,7 @@ def on_a_gpu() -> list[Case]:
 
     against("XLA + cuDNN", "score {} x {}".format(*SCORED), "score")
     for who, builder in ((OURS, "training.step"), ("torch.compile", "torch_training.step")):
-        cases.append(Case(TRAINING, who, builder, TRAINED))
+        cases += [Case(TRAINING, who, builder, TRAINED), Case(LORA, who, builder, (*TRAINED, 8))]
     cases += attention_cases.every(OURS)
     for shape in NORMS:
         against("XLA", "layer norm {} x {}".format(*shape), "layer_norm", shape)
@@ -93,15 +109,23 @@ def on_a_gpu() -> list[Case]:
 
 def rounds(chosen: list[Case]) -> list[list[Case]]:
     """The cases that are built together. The largest workloads would not fit on the card beside the rest."""
-    large = [*(decoding(*row) for row in DECODING[:2]), TRAINING]
-    groups = [[case for case in chosen if case.workload == workload] for workload in large]
-    return list(filter(None, [*groups, [case for case in chosen if case.workload not in large]]))
+    large = [
+        [decoding("1558M", 1), decoding("Llama-1B", 1)],
+        [decoding("124M", 256), decoding("Llama-1B", 32)],
+        [TRAINING, LORA],
+    ]
+    groups = [[case for case in chosen if case.workload in workloads] for workloads in large]
+    return list(filter(None, [*groups, [case for case in chosen if not any(case in group for group in groups)]]))
 
 
 def on_a_cpu() -> list[Case]:
-    workload = "text 124M on a CPU, a token"
-    cases = [Case(workload, OURS, "ours.real_text"), Case(workload, "transformers", "torch_peers.real_text")]
-    return cases + [Case(workload, f"{OURS}, {kind} weights", "ours.real_text", (kind,)) for kind in ("int8", "int4")]
+    runners = [(OURS, "ours.real_text", ()), ("transformers", "torch_peers.real_text", ())]
+    runners += [(f"{OURS}, {kind} weights", "ours.real_text", (kind,)) for kind in ("int8", "int4")]  # type: ignore[misc]
+    return [
+        Case(f"text {size} on a CPU, a token", who, builder, (name, *more))
+        for size, name in ON_A_CPU.items()
+        for who, builder, more in runners
+    ]
 
 
 def bytes_that_must_move() -> dict[str, float]:
@@ -113,7 +137,9 @@ def bytes_that_must_move() -> dict[str, float]:
     return norms | caches | {decoding(size, batch): _step_bytes(SIZES[size], batch) for size, batch in DECODING}
 
 
-def _step_bytes(config: GPT2Config, batch: int) -> float:
+def _step_bytes(config: Config, batch: int) -> float:
     """The matrices, the head and the live cache of an average step, in 16 bits."""
-    rows_a_layer = 12 * config.n_embd + 2 * batch * (PROMPT + STEPS / 2)
-    return 2 * config.n_embd * (config.n_layer * rows_a_layer + config.vocab_size)
+    width, kv_width = config.hidden_size, config.num_key_value_heads * config.head_dim
+    mlp = (2 if isinstance(config, GPT2Config) else 3) * config.intermediate_size
+    layer = width * (2 * width + 2 * kv_width + mlp) + 2 * batch * PEER_SLOTS * kv_width
+    return 2 * (config.num_hidden_layers * layer + config.vocab_size * width)

@@ -12,9 +12,11 @@ _COLOURS = {cases.OURS: "#0b6bcb", cases.FLOOR: "#444"}
 def draw(results: list[dict[str, Any]], device: str) -> str:
     """Each workload has a scale of its own, on which its slowest bar is full."""
     parts, y = [_text(12, 24, f"Microseconds a greedy decode step on an {device}. Less is better.", "bold")], 36
-    in_16_bits = [row for row in results if "error" not in row and row["who"] not in cases.QUANTIZED]
-    for workload in (cases.decoding(*row) for row in reversed(cases.DECODING)):
-        times = {row["who"]: row["microseconds"] for row in in_16_bits if row["workload"] == workload}
+    plain = [
+        row for row in results if "error" not in row and not row["who"].startswith((f"{cases.OURS},", f"{cases.OURS} "))
+    ]
+    for workload in (cases.decoding(*row) for row in cases.DECODING):
+        times = {row["who"]: row["microseconds"] for row in plain if row["workload"] == workload}
         if not times:
             continue
         y += _LINE + 8

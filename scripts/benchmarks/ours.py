@@ -9,28 +9,42 @@ import jax.numpy as jnp
 import gpt2_jax
 import pallas_kernels
 from gpt2_jax.cli import models
+from gpt2_jax.models import SIZES, abstract_model
 from gpt2_jax.scoring import score_tokens
+from gpt2_jax.tokenization import byte_tokenizer
 from scripts.benchmarks import arrays
 from scripts.benchmarks.attention_cases import Attention
 from scripts.benchmarks.cases import CPU_NEW, CPU_PROMPT, PROMPT, SCORED, STEPS
 from scripts.benchmarks.timing import Timed
 
 
-def _model(size: str, backend: str = "auto") -> gpt2_jax.GPT2:
-    return models.with_random_weights(models.shapes_only(size, {"backend": backend})).model
+def _model(size: str, backend: str = "auto") -> gpt2_jax.Model:
+    return models.with_random_weights(abstract_model(SIZES[size], backend=backend)).model
 
 
 def decode(size: str, batch: int, options: dict[str, Any] | None = None, backend: str = "auto") -> Timed:
-    return _decode(_model(size, backend), batch, options)
+    return decoding(_model(size, backend), batch, options)
+
+
+def hooked_decode() -> Timed:
+    steer = jax.tree_util.Partial(
+        lambda vector, x, _: x + vector, arrays.normal((SIZES["124M"].hidden_size,), jnp.float32)
+    )
+    return decoding(gpt2_jax.with_hooks(_model("124M"), {"h.6": steer}), 1)
+
+
+def op_by_op_decode(size: str, batch: int) -> Timed:
+    """A hook that does nothing keeps a model off the persistent kernel."""
+    return decoding(gpt2_jax.with_hooks(_model(size), {"embed": lambda x, _: x}), batch)
 
 
 def quantized_decode(size: str, batch: int, weights: str | None, cache_dtype: str | None) -> Timed:
-    lm = models.with_random_weights(models.shapes_only(size, {"cache_dtype": cache_dtype}))
-    return _decode((lm.quantize(weights) if weights else lm).model, batch)
+    lm = models.with_random_weights(abstract_model(SIZES[size], cache_dtype=cache_dtype))
+    return decoding((lm.quantize(weights) if weights else lm).model, batch)
 
 
-def _decode(model: gpt2_jax.GPT2, batch: int, options: dict[str, Any] | None = None) -> Timed:
-    prompts, key = arrays.ids((batch, PROMPT)), jax.random.key(0)
+def decoding(model: gpt2_jax.Model, batch: int, options: dict[str, Any] | None = None) -> Timed:
+    prompts, key = arrays.ids((batch, PROMPT)) % model.config.vocab_size, jax.random.key(0)
     sampling = gpt2_jax.Sampling(eos_token_id=(), **options or {})
 
     def run(steps: int) -> None:
@@ -42,15 +56,14 @@ def _decode(model: gpt2_jax.GPT2, batch: int, options: dict[str, Any] | None = N
     return Timed(functools.partial(run, STEPS), STEPS, baseline=functools.partial(run, 0))
 
 
-def text(streams: bool) -> Timed:
+def language_model(size: str) -> gpt2_jax.LanguageModel:
+    """With a tokenizer that has a word for each of GPT-2's ids."""
     words = [*(bytes([byte]) for byte in range(256)), *(b" %d" % number for number in range(10, 50011))]
-    lm = gpt2_jax.LanguageModel(_model("124M"), gpt2_jax.Tokenizer({word: id for id, word in enumerate(words)}))
-    call = functools.partial(lm.stream if streams else lm.generate, "a" * PROMPT, max_new_tokens=STEPS, eos_token_id=())
-    return Timed((lambda: list(call())) if streams else call, STEPS)
+    return gpt2_jax.LanguageModel(_model(size), byte_tokenizer({word: id for id, word in enumerate(words)}))
 
 
-def real_text(weights: str | None = None) -> Timed:
-    lm = gpt2_jax.load("openai-community/gpt2")
+def real_text(name: str, weights: str | None = None) -> Timed:
+    lm = gpt2_jax.load(name)
     lm = lm.quantize(weights) if weights else lm
     return Timed(lambda: lm.generate(" the" * CPU_PROMPT, max_new_tokens=CPU_NEW, eos_token_id=()), CPU_NEW)
 

@@ -6,9 +6,9 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gpt2_jax.config import SIZES
+from gpt2_jax.models import SIZES, LlamaConfig
 from scripts.benchmarks.attention_cases import Attention
-from scripts.benchmarks.cases import CPU_NEW, CPU_PROMPT, PROMPT, STEPS
+from scripts.benchmarks.cases import CPU_NEW, CPU_PROMPT, PEER_SLOTS, PROMPT, STEPS
 from scripts.benchmarks.timing import Timed
 
 
@@ -18,31 +18,50 @@ def _normal(*shape: int, std: float = 0.02) -> torch.Tensor:
 
 def decode(size: str, batch: int) -> Timed:
     """The whole step under torch.compile, tuned by coordinate descent, and replayed as one CUDA graph."""
-    config, slots = SIZES[size], PROMPT + STEPS
-    width = config.n_embd
+    config = SIZES[size]
+    is_llama, width, hidden = isinstance(config, LlamaConfig), config.hidden_size, config.intermediate_size
+    kv_heads, normalise = config.num_key_value_heads, functional.rms_norm if is_llama else functional.layer_norm
 
-    def dense(inputs: int, outputs: int) -> tuple[torch.Tensor, ...]:
-        return _normal(outputs * width, inputs * width), _normal(outputs * width)
+    def dense(inputs: int, outputs: int) -> tuple[torch.Tensor | None, ...]:
+        return _normal(outputs, inputs), None if is_llama else _normal(outputs)
 
     def norm() -> tuple[Any, ...]:
-        return (width,), _normal(width, std=1), _normal(width)
+        return (width,), _normal(width, std=1), 1e-5 if is_llama else _normal(width)  # an epsilon, or a bias
 
-    layers = [(norm(), dense(1, 3), dense(1, 1), norm(), dense(1, 4), dense(4, 1)) for _ in range(config.n_layer)]
-    caches = [[_normal(batch, config.n_head, slots, 64, std=1) for _ in "kv"] for _ in layers]
-    tokens, positions, final_norm = _normal(config.padded_vocab_size, width), _normal(config.n_positions, width), norm()
+    def layer() -> tuple[Any, ...]:
+        attention = dense(width, width + 2 * kv_heads * 64), dense(width, width)
+        return norm(), *attention, norm(), is_llama and dense(width, hidden), dense(width, hidden), dense(hidden, width)
+
+    layers = [layer() for _ in range(config.num_hidden_layers)]
+    caches = [[_normal(batch, kv_heads, PEER_SLOTS, 64, std=1) for _ in "kv"] for _ in layers]
+    tokens, positions, final_norm = _normal(config.padded_vocab_size, width), _normal(PROMPT + STEPS, width), norm()
+
+    def rotated(x: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
+        angles = position * 1e4 ** (torch.arange(32, device="cuda") / -32)
+        (real, imaginary), cos, sin = x.chunk(2, dim=-1), angles.cos(), angles.sin()
+        return torch.cat([real * cos - imaginary * sin, real * sin + imaginary * cos], dim=-1).to(x.dtype)
 
     @torch.compile(fullgraph=True, dynamic=False, options={"coordinate_descent_tuning": True})
     def next_token(token: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
-        x = tokens[token] + positions[position]
-        visible = (torch.arange(slots, device="cuda") <= position).view(1, 1, 1, slots)
-        for (first_norm, qkv, out, second_norm, up, down), (keys, values) in zip(layers, caches, strict=True):
-            heads = functional.linear(functional.layer_norm(x, *first_norm), *qkv).view(batch, -1, 1, 64)
-            q, keys[:, :, position], values[:, :, position] = heads.chunk(3, dim=1)
-            mixed = functional.scaled_dot_product_attention(q, keys, values, visible)
-            x = x + functional.linear(mixed.reshape(x.shape), *out)
-            hidden = functional.linear(functional.layer_norm(x, *second_norm), *up)
-            x = x + functional.linear(functional.gelu(hidden, approximate="tanh"), *down)
-        return functional.linear(functional.layer_norm(x, *final_norm), tokens).argmax(-1)
+        x = tokens[token] if is_llama else tokens[token] + positions[position]
+        visible, slot = (torch.arange(PEER_SLOTS, device="cuda") <= position).view(1, 1, 1, -1), position % PEER_SLOTS
+        for (first_norm, qkv, out, second_norm, gate, up, down), (keys, values) in zip(layers, caches, strict=True):
+            heads = functional.linear(normalise(x, *first_norm), *qkv).view(batch, -1, 1, 64)
+            qk = rotated(heads[:, :-kv_heads], position) if is_llama else heads[:, :-kv_heads]
+            keys[:, :, slot], values[:, :, slot] = qk[:, -kv_heads:], heads[:, -kv_heads:]
+            q = qk[:, :-kv_heads].reshape(batch, kv_heads, -1, 64)
+            x = x + functional.linear(
+                functional.scaled_dot_product_attention(q, keys, values, visible).reshape(x.shape), *out
+            )
+            normed = normalise(x, *second_norm)
+            wide = functional.linear(normed, *up)
+            wide = (
+                functional.silu(functional.linear(normed, *gate)) * wide
+                if gate
+                else functional.gelu(wide, approximate="tanh")
+            )
+            x = x + functional.linear(wide, *down)
+        return functional.linear(normalise(x, *final_norm), tokens).argmax(-1)
 
     token, position = torch.arange(batch, device="cuda").view(batch, 1), torch.full((1,), PROMPT, device="cuda")
     graph = torch.cuda.CUDAGraph()
@@ -76,9 +95,10 @@ def attention(case: Attention, backend: str) -> Timed:
     return Timed(run, case.calls)
 
 
-def real_text() -> Timed:
-    from transformers import GPT2LMHeadModel
+def real_text(name: str) -> Timed:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    model, prompt = GPT2LMHeadModel.from_pretrained("openai-community/gpt2"), torch.full((1, CPU_PROMPT), 262)  # " the"
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    prompt = AutoTokenizer.from_pretrained(name)(" the" * CPU_PROMPT, return_tensors="pt").input_ids
     options = dict(attention_mask=torch.ones_like(prompt), max_new_tokens=CPU_NEW, min_new_tokens=CPU_NEW)
     return Timed(lambda: model.generate(prompt, do_sample=False, pad_token_id=0, **options), CPU_NEW)

@@ -4,14 +4,17 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from gpt2_jax.config import SIZES
+from gpt2_jax import GPT2Config
 from scripts.benchmarks.timing import Timed
 
-_CONFIG, _STEPS = SIZES["124M"], 4
+_CONFIG, _STEPS = GPT2Config(), 4
 
 
-def step(rows: int, length: int) -> Timed:
-    """The model and loss under torch.compile, bfloat16 autocast, float32 master weights, clipping and fused AdamW."""
+def step(rows: int, length: int, lora_rank: int | None = None) -> Timed:
+    """The model and loss under torch.compile, bfloat16 autocast, float32 master weights, clipping and fused AdamW.
+
+    With `lora_rank`, PEFT adapts every matrix of the blocks, and the frozen matrices are kept in bfloat16.
+    """
     width = _CONFIG.n_embd
 
     def layer() -> nn.ModuleList:
@@ -25,7 +28,10 @@ def step(rows: int, length: int) -> Timed:
         layers, final_norm = [layer() for _ in range(_CONFIG.n_layer)], nn.LayerNorm(width)
         ids = torch.randint(_CONFIG.vocab_size, (rows, length + 1))
     nn.init.normal_(tokens.weight, std=_CONFIG.initializer_range)
-    parameters = list(nn.ModuleList([tokens, positions, *layers, final_norm]).parameters())
+    model = nn.ModuleList([tokens, positions, *layers, final_norm])
+    if lora_rank:
+        _add_lora(model, lora_rank)
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, 1e-4, fused=True)
     batch = ids[:, :-1].contiguous(), ids[:, 1:].contiguous()
 
@@ -51,8 +57,20 @@ def step(rows: int, length: int) -> Timed:
         torch.cuda.synchronize()
 
     run()  # Compiling is not counted, and nor is what other cases in this process hold.
-    own = 3 * sum(parameter.nbytes for parameter in parameters)
+    own = sum(parameter.nbytes * (3 if parameter.requires_grad else 1) for parameter in model.parameters())
     others = torch.cuda.memory_allocated() - own
     torch.cuda.reset_peak_memory_stats()
     run()
     return Timed(run, _STEPS, facts={"GB at peak": (torch.cuda.max_memory_allocated() - others) / 1e9})
+
+
+def _add_lora(model: nn.Module, rank: int) -> None:
+    import peft
+
+    linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    peft.inject_adapter_in_model(peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=list(linears)), model)
+    for module in linears.values():
+        module.to(torch.bfloat16)  # Autocast would otherwise cast it again at each step.
+    for module in model.modules():
+        if isinstance(module, peft.tuners.lora.LoraLayer):
+            module.cast_input_dtype_enabled = False  # Under autocast, its cast to float32 is wasted.

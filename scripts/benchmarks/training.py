@@ -1,14 +1,12 @@
 """Our side of the training workload."""
 
-import dataclasses
 from typing import Any
 
 import jax
-from flax import nnx
 
-from gpt2_jax import GPT2, training
+from gpt2_jax import GPT2Config, training
 from gpt2_jax.cli import models
-from gpt2_jax.config import SIZES
+from gpt2_jax.models import abstract_model, add_lora
 from gpt2_jax.training.memory import peak_bytes
 from scripts.benchmarks import arrays
 from scripts.benchmarks.timing import Timed
@@ -16,10 +14,11 @@ from scripts.benchmarks.timing import Timed
 _STEPS = 4
 
 
-def step(rows: int, length: int, layers: int = 12, **options: Any) -> Timed:
+def step(rows: int, length: int, lora_rank: int | None = None, layers: int = 12, **options: Any) -> Timed:
     """The step that `finetune` runs. Its peak memory is the state and all of XLA's temporaries."""
-    config, optimizer = dataclasses.replace(SIZES["124M"], n_layer=layers), training.adamw(1e-4)
-    model = models.with_random_weights(nnx.eval_shape(lambda: GPT2(config, rngs=nnx.Rngs(0)))).model
+    config, optimizer = GPT2Config(n_layer=layers), training.adamw(1e-4)
+    model = models.with_random_weights(abstract_model(config)).model
+    model = add_lora(model, rank=lora_rank) if lora_rank else model
     state, batch = training.TrainState.create(model, optimizer), training.Batch(arrays.ids((rows, length + 1)))
     program = training.compile_step(optimizer, **options).lower(state, batch).compile()
 

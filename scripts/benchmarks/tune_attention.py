@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import typer
 
-from pallas_kernels.attention import backward, flash
-from pallas_kernels.attention.call import Mask, Operands, Result
-from pallas_kernels.attention.tuning import SPANS, TABLE, Tuning
+from pallas_kernels.ops.attention import backward, forward
+from pallas_kernels.ops.attention.reference import Mask, Operands, Result
+from pallas_kernels.ops.attention.schedule import SPANS, TABLE, Tuning
 from scripts.benchmarks import arrays, timing
 
 # For each of SPANS: (batch, length, heads x dim), and the right side of the window. A call must outlast its dispatch.
@@ -34,22 +34,21 @@ def program(row: str, span: int, tuning: Tuning) -> tuple[Any, jax.ShapeDtypeStr
     kernel, dim = row.split()[0], int(row.split()[1])
     (batch, length, width), right = _SHAPES[span]
     lengths, heads = jnp.full(batch, length), width // dim
-    mask, options = Mask(lengths, lengths, None), dict[str, Any](window=(None, right), scale=dim**-0.5, interpret=False)
+    mask, options = Mask(lengths, lengths, None, (None, right)), dict[str, Any](scale=dim**-0.5, interpret=False)
 
-    def forward(*qkv: jax.Array) -> Any:
-        return flash.forward(
-            Operands(qkv), mask, None, with_lse=False, out_dtype=jnp.bfloat16, tuning=tuning, **options
-        )
+    def attend(*qkv: jax.Array) -> Any:
+        operands = Operands(qkv, heads, heads)
+        return forward.forward(operands, mask, None, with_lse=False, out_dtype=jnp.bfloat16, tuning=tuning, **options)
 
     def gradient(*qkv: jax.Array) -> Any:
         """XLA drops the kernel whose result is not used."""
-        result = Result(qkv[0], jnp.full((batch, heads, length), 8.0))
+        operands, result = Operands(qkv, heads, heads), Result(qkv[0], jnp.full((batch, heads, length), 8.0))
         tunings: dict[str, Any] = {f"{kernel}_tuning": tuning}
-        dq, *dkv = backward.backward(Operands(qkv), mask, result, Result(qkv[2], None), **tunings, **options).arrays
+        dq, *dkv = backward.backward(operands, mask, result, Result(qkv[2], None), **tunings, **options).arrays
         return dq if kernel == "dq" else dkv
 
     shape = jax.ShapeDtypeStruct((batch, length, heads, dim), jnp.float8_e4m3fn if kernel == "fp8" else jnp.bfloat16)
-    return jax.jit(gradient if kernel in ("dq", "dkv") else forward), shape
+    return jax.jit(gradient if kernel in ("dq", "dkv") else attend), shape
 
 
 @functools.cache

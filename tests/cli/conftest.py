@@ -1,4 +1,3 @@
-import functools
 import io
 import os
 import sys
@@ -12,8 +11,14 @@ from gpt2_jax.cli import main
 from tests.checkpoints import SINGLE
 
 TINY = ("--model", SINGLE, "--dtype", "float32")
-# Loading is tested elsewhere. Here each model is loaded once.
-load_once = functools.cache(language_model.load)
+_load, _loaded = language_model.load, {}
+
+
+def load_once(source, **options):
+    """Loading is tested elsewhere."""
+    if (key := repr((source, options))) not in _loaded:
+        _loaded[key] = _load(source, **options)
+    return _loaded[key]
 
 
 class Result(NamedTuple):
@@ -45,6 +50,7 @@ def cli(monkeypatch, capsys):
     for name in ("FORCE_COLOR", "NO_COLOR", "TTY_COMPATIBLE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(language_model, "load", load_once)
+    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)  # The command sets its own.
 
     def run(*arguments, stdin=b""):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)) if isinstance(stdin, bytes) else stdin)

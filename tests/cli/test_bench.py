@@ -7,7 +7,7 @@ import pytest
 from gpt2_jax.cli import models
 from gpt2_jax.cli.profile import OpTime, op_times
 from gpt2_jax.cli.workload import Workload
-from gpt2_jax.config import GPT2Config
+from gpt2_jax.models import GPT2Config
 from tests.cli.conftest import TINY
 from tests.models import shapes_only
 
@@ -62,7 +62,7 @@ def test_random_weights_fill_every_shape():
         (["--size", "7B"], "unknown size '7B'"),
         (["--size", "82M", *TINY], "--size is for random weights"),
         (["--revision", "v2"], "pass --model too"),
-        (["--batch-size", 3], "power of two"),
+        (["--batch-size", 4096, "--size", "Llama-1B", "--prompt-length", 100_000], "lower --batch-size"),
         (TINY, "must be under the context of 48"),
     ],
 )

@@ -17,6 +17,11 @@ def test_a_pipe_gets_a_line_for_each_message(cli, replies):
     assert cli(*CHAT, stdin=b"the\r\n\r\ndog") == (0, "".join(replies), "")
 
 
+def test_a_system_message_begins_the_conversation(cli, lm, replies):
+    expected = terminal.visible("".join(Chat(lm, system="the", max_new_tokens=4).reply("the"))) + "\n"
+    assert cli(*CHAT, "--system", "the", stdin=b"the").out == expected != replies[0]
+
+
 def test_a_typed_message_that_is_too_long_loses_nothing(cli, replies):
     result = cli(*CHAT, stdin=Terminal(f"the\n{'x' * 60}\ndog\n"))
     assert (result.status, result.out) == (0, "".join(replies))

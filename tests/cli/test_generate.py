@@ -1,15 +1,18 @@
 import dataclasses
 import io
 import json
+import math
 import re
 
 import pytest
 
+from gpt2_jax import Completion
+from gpt2_jax.cli.generate import covered
 from gpt2_jax.cli.options import BEAMS, DECODING, RESULTS
-from gpt2_jax.cli.speed import covered
 from gpt2_jax.cli.terminal import visible
-from gpt2_jax.decoding.sampling import Sampling
+from gpt2_jax.engine.options import KNOWN
 from gpt2_jax.language_model import LanguageModel
+from tests.checkpoints import SINGLE, copy_of, update_json
 from tests.cli.conftest import TINY, Terminal
 
 GENERATE = ("generate", *TINY, "--max-new-tokens", 8)
@@ -36,8 +39,7 @@ def test_a_file_gives_json_lines_in_order(cli, lm, tmp_path):
 
 
 def test_every_option_has_a_flag():
-    text_only = {"max_new_tokens", "seed", "bad_words", "stop_strings"}
-    assert {*DECODING, *BEAMS, *RESULTS} == {field.name for field in dataclasses.fields(Sampling)} | text_only
+    assert {*DECODING, *BEAMS, *RESULTS} == {*KNOWN} - {"logits_processor", "pad_token_id", "penalize_prompt"}
 
 
 def test_flags_become_options(cli, monkeypatch):
@@ -45,8 +47,32 @@ def test_flags_become_options(cli, monkeypatch):
     monkeypatch.setattr(LanguageModel, "generate_iter", lambda lm, *given, **options: calls.append(options) or [])
     flags = r"--stop-strings a\nb --stop-strings c --stop-ids 1,2 --stop-ids 3 --eos-token-id 0 --do-sample --seed 0"
     cli("generate", *TINY, "x", "--json", *flags.split(), "--early-stopping", "False")
+    cli("generate", *TINY, "x", "--json", "--no-do-sample", "--suppress-tokens", "1,2", "--suppress-tokens", 3)
+    cli("generate", *TINY, "x", "--json")
     stops = dict(stop_strings=["a\nb", "c"], stop_ids=[[1, 2], [3]], eos_token_id=[0])
-    assert calls == [stops | dict(do_sample=True, seed=0, early_stopping=False)]
+    assert calls == [
+        stops | dict(do_sample=True, seed=0, early_stopping=False),
+        dict(do_sample=False, suppress_tokens=[1, 2, 3]),
+        {},
+    ]
+
+
+def test_a_checkpoints_own_settings_apply_until_a_flag_turns_them_off(cli, lm, tmp_path):
+    greedy, folder = lm.generate("the fox", max_new_tokens=8).tokens, copy_of(SINGLE, tmp_path)
+    update_json(folder / "generation_config.json", do_sample=True, temperature=5.0)
+
+    def tokens(*flags):
+        command = "generate", "--model", tmp_path, "--subfolder", folder.name, "--dtype", "float32", "--json"
+        return json.loads(cli(*command, "the fox", "--max-new-tokens", 8, "--seed", 0, *flags).out)["tokens"]
+
+    assert tokens() != greedy == tokens("--no-do-sample") == tokens("--no-generation-defaults")
+
+
+def test_json_has_null_for_a_number_that_is_not_finite(cli, monkeypatch):
+    completion = Completion(text="NaN", tokens=[1], logprobs=[-math.inf], finish_reason="length")
+    monkeypatch.setattr(LanguageModel, "generate_iter", lambda *arguments, **options: [completion])
+    record = json.loads(cli(*GENERATE, "x", "--json").out)
+    assert (record["text"], record["logprobs"]) == ("NaN", [None])
 
 
 def test_control_characters_from_the_model_are_spelt_out(cli, lm):
@@ -72,27 +98,36 @@ def test_a_terminal_gets_the_prompt_as_plain_text(cli, monkeypatch):
         (["x", "--model", "/no/such/\x1b[2J"], "there is no folder"),
         (["x", "--prompts", "a.txt"], "both a prompt and --prompts"),
         (["x", "--field", "text"], "pass --prompts too"),
-        (["--prompts", "/"], "cannot read /"),
+        (["x", "--out", "a.jsonl"], "pass --prompts too"),
+        (["--prompts", "a.txt", "--resume"], "pass --out too"),
+        (["--prompts", "a.txt", "--out", "a.csv"], "must end in .jsonl"),
+        (["--prompts", "-", "--out", "a.jsonl", "--resume"], "save the prompts as a file"),
+        (["--prompts", "a.txt", "--out", "a.jsonl", "--resume", "--overwrite"], "both --resume and --overwrite"),
+        (["--prompts", "/dev/zero"], "/dev/zero, line 1: not UTF-8 text"),
+        (["--prompts", "no-such.txt"], "cannot read no-such.txt"),
         (["caf\udce9"], "U+DCE9, at character 3"),
         (["x", "--model", "~nobody-has-this-name/a"], "there is no folder"),
         ([], "got no text"),
     ],
 )
 def test_mistakes_get_one_line(cli, arguments, message):
-    error = cli(*GENERATE, *arguments, stdin=Terminal()).error
+    model = () if "--model" in arguments else TINY[:2]
+    error = cli("generate", *model, *arguments, stdin=Terminal()).error
     assert message in error
     assert "\x1b" not in error
 
 
-def test_a_prompt_past_the_context_is_named_by_its_line(cli):
-    error = cli(*GENERATE, "--prompts", "-", stdin=b"the\n\n" + b"x" * 41).error
-    assert re.match("error: standard input, line 3: .* 41 tokens .* past the context of 48", error)
-
-
 def test_a_huge_pipe_is_refused_without_reading_it_all(cli):
     pipe = io.TextIOWrapper(io.BytesIO(b"a" * 10_000_000))
-    assert "4,000,000 bytes or more" in cli(*GENERATE, stdin=pipe).error
-    assert pipe.buffer.tell() == 4_000_000
+    assert "more than 4,000,000 characters" in cli(*GENERATE, stdin=pipe).error
+    assert pipe.buffer.tell() < 4_200_000
+
+
+def test_messages_that_never_end_are_refused(cli, monkeypatch):
+    monkeypatch.setattr("gpt2_jax.cli.reading.MAX_PROMPT_LINES", 50_000)
+    pipe = io.TextIOWrapper(io.BytesIO(b"y\n" * 1_000_000))
+    assert "more than 50,000 lines" in cli("chat", *TINY, stdin=pipe).error
+    assert pipe.buffer.tell() < 200_000
 
 
 def test_a_closed_input_is_an_empty_one(cli):

@@ -1,7 +1,9 @@
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gpt2_jax.checkpoint import writing_lock
 from tests.checkpoints import SINGLE, copy_of, read_json
 
 TEXT = b"the cat sat on the mat, and the dog sat on the log.\r\n" * 6
@@ -18,7 +20,7 @@ def test_quantising_reports_and_saves_a_model_that_generates(cli, tmp_path):
     assert read_json(out / "config.json")["quantization_config"]["group_size"] == 32
     generated = cli("generate", "the", "--model", out, "--cache-dtype", "int8", "--max-new-tokens", 2, "--json")
     assert generated.status == 0 and '"finish_reason"' in generated.out
-    assert "already has a model" in cli("quantize", SINGLE, "--out", out).error
+    assert "replace that model with overwrite=True" in cli("quantize", SINGLE, "--out", out).error
     assert "quantised already" in cli("quantize", out, "--out", tmp_path / "smaller").error
 
 
@@ -37,6 +39,12 @@ def test_refusals_write_nothing(cli, tmp_path, flags, message):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_folder_that_is_being_written_is_refused_before_the_model_is_loaded(cli, tmp_path):
+    with writing_lock(tmp_path), ThreadPoolExecutor(1) as thread:
+        assert "is writing to" in thread.submit(cli, "quantize", "/no/such/model", "--out", tmp_path).result().error
+
+
 def test_a_model_is_never_replaced_by_its_own_quantised_form(cli, tmp_path):
     folder = copy_of(SINGLE, tmp_path)
     assert "would be lost" in cli("quantize", folder, "--out", folder / ".", "--overwrite").error
+    assert "would be lost" in cli("quantize", tmp_path, "--subfolder", folder.name, "--out", folder).error

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import pytest
 from jax import ShapeDtypeStruct as Shape
 
-from pallas_kernels import attention
-from pallas_kernels.attention import tuning
+from pallas_kernels import attention, packed_attention
+from pallas_kernels.ops.attention import schedule
 from tests import hopper
 from tests.lowering.conftest import needs_compiler
 from tests.lowering.test_model import kernels_in
@@ -24,10 +24,10 @@ def operands(length, dim, dtype=jnp.bfloat16):
 
 
 def tunings(dim, span):
-    return dim, *(tuning.tuning_for(kernel, dim, span, (None, None)) for kernel in ("forward", "fp8", "dq", "dkv"))
+    return dim, *(schedule.tuning_for(kernel, dim, span, (None, None)) for kernel in ("forward", "fp8", "dq", "dkv"))
 
 
-DISTINCT = {tunings(dim, span): (dim, span) for dim in tuning.DIMS for span in tuning.SPANS}
+DISTINCT = {tunings(dim, span): (dim, span) for dim in schedule.DIMS for span in schedule.SPANS}
 
 
 @needs_compiler
@@ -41,6 +41,23 @@ def test_every_tuning_in_the_table(build, dim, span):
 def test_gradients_under_checkpoint(build):
     op = functools.partial(gradients, transform=jax.checkpoint, causal=True)
     assert kernels_in(build(op, *operands(1024, 64))) == BOTH_PASSES
+
+
+@pytest.mark.slow
+def test_grouped_heads_of_a_fused_projection_have_kernels(build):
+    def loss(qkv):
+        return packed_attention(qkv, kv_heads=3, window=(4095, 0), backend="pallas").sum()
+
+    text = build(jax.grad(loss), Shape((1, 131072, 9 + 2 * 3, 64), jnp.float16))
+    assert kernels_in(text) == BOTH_PASSES
+
+
+def test_a_chunk_of_a_prompt_against_a_long_cache_has_a_kernel(build):
+    def chunk(q, k, v, lengths):
+        return attention(q, k, v, causal=True, kv_lengths=lengths, backend="pallas")
+
+    q, cache = Shape((1, 500, 32, 128), jnp.float16), Shape((1, 131072, 8, 128), jnp.float16)
+    assert kernels_in(build(chunk, q, cache, cache, Shape((1,), jnp.int32))) == {"flash_attention"}
 
 
 @needs_compiler

@@ -9,8 +9,8 @@ import pytest
 from jax import ShapeDtypeStruct as Shape
 
 import gpt2_jax
-from gpt2_jax.config import SIZES
-from gpt2_jax.quantize import Scheme, quantize
+from gpt2_jax.models import SIZES
+from gpt2_jax.quantize import QuantizationConfig, quantize
 from tests import hopper
 from tests.lowering.conftest import needs_compiler
 from tests.models import shapes_only
@@ -21,7 +21,8 @@ WIDTHS = ["124M", "355M", "774M", "1558M"]  # distilgpt2 has the first one's
 
 def model_of(size, **options):
     """More layers would only repeat the same kernels."""
-    return shapes_only(dataclasses.replace(SIZES[size], n_layer=2), backend="pallas", **options)
+    layers = "n_layer" if isinstance(SIZES[size], gpt2_jax.GPT2Config) else "num_hidden_layers"
+    return shapes_only(dataclasses.replace(SIZES[size], **{layers: 2}), backend="pallas", **options)
 
 
 def kernels_in(text):
@@ -45,20 +46,35 @@ def test_a_large_batch_decodes_op_by_op(build, size):
     assert kernels == PREFILL | {"linear", "decode_attention", "greedy_token"}
 
 
+@pytest.mark.parametrize(
+    ("size", "shape", "decodes"),
+    [
+        ("SmolLM2-135M", (32, 100), "decode_step"),
+        ("Llama-1B", (32, 100), "decode_attention"),
+        ("SmolLM2-135M", (1, 3000), "decode_attention"),
+    ],
+)
+def test_a_llama_decodes_in_the_persistent_kernel_unless_it_is_wide_or_its_rows_long(build, size, shape, decodes):
+    kernels = kernels_in(build(generate, model_of(size), Shape(shape, jnp.int32)))
+    assert kernels >= {"flash_attention", "rope"} and kernels & {"decode_step", "decode_attention"} == {decodes}
+
+
 def quantized(model, scheme):
     return jax.eval_shape(functools.partial(quantize, scheme=scheme), model)
 
 
 def test_the_widest_quantised_model_decodes_in_the_persistent_kernel(build):
-    kernels = kernels_in(build(generate, quantized(model_of("1558M"), Scheme(4, 128)), Shape((32, 16), jnp.int32)))
-    assert kernels >= PREFILL | {"packed_linear", "decode_step"}
+    kernels = kernels_in(
+        build(generate, quantized(model_of("1558M"), QuantizationConfig(4, 128)), Shape((32, 16), jnp.int32))
+    )
+    assert kernels >= PREFILL | {"quantized_linear", "decode_step"}
 
 
 def test_quantised_weights_and_a_quantised_cache_step_in_kernels(build):
-    model = quantized(model_of("124M", cache_dtype="int8"), Scheme(8, None))
+    model = quantized(model_of("124M", cache_dtype="int8"), QuantizationConfig(8, None))
     cache = jax.eval_shape(lambda: gpt2_jax.KVCache.create(model, 256))
     kernels = kernels_in(build(gpt2_jax.decode_step, model, Shape((256,), jnp.int32), cache))
-    assert kernels == {"embed", "layer_norm", "packed_linear", "decode_attention"}
+    assert kernels == {"embed", "layer_norm", "quantized_linear", "decode_attention"}
 
 
 def test_sampling_in_bfloat16_with_a_window(build):

@@ -12,6 +12,7 @@ from pallas_kernels import sample
         (1, 50257, ["top_p"]),
         (32, 50257, ["temperature", "top_k", "top_p", "min_p"]),
         (2, 57344, []),
+        (32, 152064, ["temperature", "top_k", "top_p"]),
         (3, 50, ["min_p"]),
     ],
 )

@@ -7,18 +7,20 @@ import pytest
 from jax import ShapeDtypeStruct as Shape
 
 from gpt2_jax import training
-from gpt2_jax.config import SIZES
+from gpt2_jax.models import SIZES, GPT2Config
 from tests import hopper
 from tests.lowering.conftest import needs_compiler
 from tests.lowering.test_model import PREFILL, kernels_in
 from tests.models import shapes_only
 
 KERNELS = PREFILL | {"linear", "softmax_head", "layer_norm_backward", "flash_attention_dq", "flash_attention_dkv"}
+LLAMA_KERNELS = {"flash_attention", "flash_attention_dq", "flash_attention_dkv", "softmax_head"}
 
 
 def step_with_every_option(size, dtype, mesh=None):
     """(the step, its state, its batch)."""
-    model = shapes_only(dataclasses.replace(SIZES[size], n_layer=1), backend="pallas", dtype=dtype)
+    depth = "n_layer" if isinstance(SIZES[size], GPT2Config) else "num_hidden_layers"
+    model = shapes_only(dataclasses.replace(SIZES[size], **{depth: 1}), backend="pallas", dtype=dtype)
     optimizer, tokens = training.adamw(1e-4), Shape((16, 1025), jnp.int32)
     state = jax.eval_shape(functools.partial(training.TrainState.create, optimizer=optimizer), model)
     step = functools.partial(training.train_step, optimizer=optimizer, accumulate=2, dropout=0.1, remat=True, mesh=mesh)
@@ -28,6 +30,12 @@ def step_with_every_option(size, dtype, mesh=None):
 @needs_compiler
 def test_a_step_compiles():
     assert kernels_in(hopper.compiled(*step_with_every_option("1558M", "bfloat16")).as_text()) >= KERNELS
+
+
+@needs_compiler
+@pytest.mark.slow
+def test_a_llamas_step_compiles():
+    assert kernels_in(hopper.compiled(*step_with_every_option("Llama-1B", "bfloat16")).as_text()) >= LLAMA_KERNELS
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the devices are virtual CPUs")

@@ -92,7 +92,8 @@ def test_norms(kernels_of, width):
 
 def test_linear(kernels_of):
     def op(x, weight, stream):
-        return linear(x, weight, stream[0], gelu=True, residual=stream, backend="triton")
+        gated = linear(x, weight, gate="silu", backend="triton")
+        return gated, linear(x, weight, stream[0], gelu=True, residual=stream, backend="triton")
 
     shapes = Shape((1, 6400), jnp.float16), Shape((1600, 6400), jnp.float16), Shape((1, 1600), jnp.float32)
     assert kernels_of(op, *shapes) == {"linear_row"}

@@ -28,3 +28,10 @@ def padded_with_nan(array, lengths):
 def segments(*lengths):
     """The ids of one packed row."""
     return np.repeat(np.arange(len(lengths)), lengths)[None]
+
+
+def paged(cache, table):
+    """[layers, B, heads, capacity, dim] -> a pool of pages, in the order of `table`."""
+    layers, batch, heads, _, dim = cache.shape
+    pages = np.asarray(cache).reshape(layers, batch, heads, table.shape[1], -1, dim).swapaxes(2, 3)
+    return jnp.asarray(pages.reshape(layers, table.size, heads, -1, dim)[:, table.ravel().argsort()])

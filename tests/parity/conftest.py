@@ -1,16 +1,13 @@
 import jax
 import pytest
 
-from pallas_kernels import backend
+from pallas_kernels.common import backend
 from tests.parity import rule
-
-# The beginnings of the names of the files whose ops have Triton kernels too.
-WITH_TRITON = ("test_attention", "test_decode_attention", "test_norm")
 
 
 def pytest_generate_tests(metafunc):
     """Runs each test once for each back end that this machine has and its op has a kernel for."""
-    with_triton = metafunc.definition.path.name.startswith(WITH_TRITON)
+    with_triton = metafunc.definition.get_closest_marker("triton")
     metafunc.parametrize("kernels", [name for name in rule.BACKENDS if with_triton or name != "triton"], indirect=True)
 
 

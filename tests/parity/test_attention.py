@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,19 +8,53 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pallas_kernels import attention, packed_attention
+from pallas_kernels.ops.attention import reference
 from tests.parity.attention_inputs import DIMS, interpreting_only, operands, padded_with_nan, segments
 from tests.parity.rule import LENGTHS, assert_parity, needs_attention, normal, pallas_only, seeded
 
-pytestmark = needs_attention
+pytestmark = [needs_attention, pytest.mark.triton]
 
 
-@pytest.mark.parametrize("length", LENGTHS)
+@pytest.mark.parametrize("length", [*LENGTHS[:-1], pytest.param(LENGTHS[-1], marks=pytest.mark.slow)])
 def test_causal(length):
     assert_parity(attention, *operands(length), causal=True)
 
 
-def test_bfloat16_with_no_mask():
-    assert_parity(attention, *operands(129, heads=2, dtype=jnp.bfloat16))
+def test_bfloat16_with_padded_keys_and_no_padded_query():
+    got = assert_parity(attention, *operands(129, heads=2, dtype=jnp.bfloat16), kv_lengths=np.array([100]))
+    assert got.any(axis=-1).all()
+
+
+@pytest.mark.parametrize(("queries", "window"), [(11, None), (12, None), (13, None), (12, (8, 2))])
+def test_with_no_causal_mask_kv_lengths_mask_no_query(queries, window):
+    (q, k, v), lengths = operands(queries, 12, batch=2, heads=4, kv_heads=2, dtype=np.float32), np.array([5, 12])
+    with jax.default_matmul_precision("highest"):
+        expected = jax.nn.dot_product_attention(q, k, v, key_value_seq_lengths=lengths, local_window_size=window)
+    got = attention(q, k, v, kv_lengths=lengths, window=window, backend="reference")
+    np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+def test_a_window_wider_than_int32_hides_nothing():
+    op = functools.partial(attention, *operands(11, 12, batch=2, heads=4, kv_heads=2), backend="reference")
+    np.testing.assert_array_equal(op(window=(2**40, 2**31 - 1)), op())
+
+
+def test_the_reference_holds_only_a_block_of_a_long_rows_scores(monkeypatch):
+    def step(q, k, v):
+        ids = jnp.arange(q.shape[1])[None] // 9
+        op = functools.partial(attention, causal=True, segment_ids=ids, return_lse=True, backend="reference")
+        result, pull_back = jax.vjp(op, q, k, v)
+        return result, pull_back(result)
+
+    long = [jax.ShapeDtypeStruct((1, 131072, heads, 64), np.float32) for heads in (9, 3, 3)]
+    assert jax.jit(step).lower(*long).compile().memory_analysis().temp_size_in_bytes < 8 * 2**30  # all are 576 GiB
+
+    arrays = operands(23, heads=2, kv_heads=1, dtype=np.float32)
+    whole = jax.jit(step)(*arrays)
+    monkeypatch.setattr(reference, "_MOST_SCORES", 2 * 23 * 5)
+    with jax.default_matmul_precision("highest"):  # any other setting makes jit trace again
+        assert "scan" in str(jax.make_jaxpr(step)(*arrays))
+        jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), jax.jit(step)(*arrays), whole)
 
 
 def test_scores_as_large_as_gpt2s():
@@ -98,12 +134,28 @@ def test_from_a_fused_projection():
     assert_parity(packed_attention, qkv, causal=True, lengths=lengths)
 
 
+def test_a_fused_projection_is_queries_then_keys_then_values():
+    q, k, v = operands(12, batch=2, heads=4, kv_heads=2, dtype=np.float32)
+    qkv = jnp.concatenate([q, k, v], axis=2)
+    np.testing.assert_allclose(packed_attention(qkv, kv_heads=2), attention(q, k, v), atol=1e-6)
+    for kv_heads in (None, 0, 3, 4):
+        with pytest.raises(ValueError, match=r"qkv must be \[batch, length, .*heads.*, dim\], got \(2, 12, 8, 64\)"):
+            packed_attention(qkv, kv_heads=kv_heads)
+
+
+@pytest.mark.slow
+def test_a_chunk_of_a_prompt_against_a_long_cache_and_a_sliding_window():
+    q, k, v = operands(24, 131072, heads=2, kv_heads=1, dim=128)
+    assert_parity(attention, q, k, v, window=(200, 0), kv_lengths=np.array([131000]))
+
+
 def test_blocks_that_take_several_tiles(few_multiprocessors):
     assert_parity(attention, *operands(300, batch=2, heads=2), causal=True, kv_lengths=np.array([300, 150]))
 
 
 @seeded
 @given(st.data())
+@pytest.mark.slow
 def test_any_shape_and_mask(data):
     shape = data.draw(st.tuples(st.integers(1, 200), st.integers(1, 300)))
     window = data.draw(st.tuples(*[st.none() | st.integers(0, 150)] * 2))
@@ -123,7 +175,8 @@ def test_the_reference_is_jaxs_attention():
     ("options", "message"),
     [
         (dict(window=5), r"window must be \(left, right\)"),
-        (dict(kv_lengths=[1, 2]), r"lengths must have shape \(1,\)"),
+        (dict(window=(2.5, 0)), "each None or an integer"),
+        (dict(kv_lengths=[1, 2]), r"kv_lengths must have shape \(1,\)"),
         (dict(backend="pallas"), "float16 or bfloat16, not float32"),
         (dict(segment_ids=[[0, 1]]), r"segment_ids \(1, 2\) must be"),
         (dict(v_scale=[1.0, 2.0]), r"v_scale must be a scalar or \[batch, heads\]"),

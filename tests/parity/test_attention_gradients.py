@@ -11,7 +11,7 @@ from pallas_kernels import attention, packed_attention
 from tests.parity.attention_inputs import DIMS, interpreting_only, on_a_card, operands, padded_with_nan, segments
 from tests.parity.rule import LENGTHS, assert_parity, needs_attention, normal, pallas_only, seeded
 
-pytestmark = needs_attention
+pytestmark = [needs_attention, pytest.mark.triton]
 
 
 def gradients_of(op):
@@ -30,15 +30,18 @@ def gradients_of(op):
 gradients = gradients_of(attention)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", interpreting_only({129}, LENGTHS[1:]))
 def test_causal(length):
     assert_parity(gradients, *operands(length), causal=True)
 
 
+@pytest.mark.slow
 def test_bfloat16_with_no_mask_and_grouped_heads():
     assert_parity(gradients, *operands(40, 70, heads=4, kv_heads=2, dtype=jnp.bfloat16))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dim", interpreting_only({160}, DIMS))
 def test_other_dims(dim):
     assert_parity(gradients, *operands(40, dim=dim), causal=True)
@@ -54,12 +57,21 @@ def test_rows_that_are_padded_or_see_no_key():
 
 def test_segments_of_a_fused_projection(few_multiprocessors):
     lengths, ids = np.array([200, 1]), segments(5, 140, 55).repeat(2, axis=0)
-    qkv = padded_with_nan(normal(0, (2, 200, 6, 64), np.float16), lengths)
-    assert_parity(gradients_of(packed_attention), qkv, causal=True, lengths=lengths, segment_ids=ids)
+    qkv = padded_with_nan(normal(0, (2, 200, 4, 64), np.float16), lengths)
+    assert_parity(gradients_of(packed_attention), qkv, kv_heads=1, causal=True, lengths=lengths, segment_ids=ids)
 
 
-def test_through_the_log_sum_exp():
-    assert_parity(gradients, *operands(70), window=(20, 5), return_lse=True)
+@on_a_card
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(12, 12, 64), (9, 3, 64), (32, 8, 128), (14, 2, 160)])
+def test_grouped_heads_of_a_fused_projection_in_a_sliding_window(heads, kv_heads, dim):
+    qkv = normal(0, (1, 100, heads + 2 * kv_heads, dim), np.float16)
+    assert_parity(gradients_of(packed_attention), qkv, kv_heads=kv_heads, window=(40, 0))
+
+
+@pytest.mark.slow
+def test_through_the_log_sum_exp_with_queries_past_the_last_key():
+    dq, dk, _ = assert_parity(gradients, *operands(70), window=(20, 5), kv_lengths=np.array([40]), return_lse=True)
+    assert dq[0, :60].any(axis=-1).all() and not dq[0, 60:].any() and not dk[0, 40:].any()
 
 
 @on_a_card
@@ -98,6 +110,7 @@ def sharded(q, k, v, **options):
     return jax.shard_map(functools.partial(attention, **options), mesh=mesh, in_specs=rows, out_specs=rows)(q, k, v)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", [mapped, sharded, checkpointed])
 def test_under_transformations(op, kernels):
     if op is checkpointed and kernels == "interpret":

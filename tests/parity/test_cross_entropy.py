@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import cross_entropy
-from pallas_kernels.logprobs import loss
+from pallas_kernels.ops.logprobs import loss
 from tests.parity.rule import assert_parity, normal
 from tests.parity.test_logprobs import problem
 
@@ -40,6 +40,39 @@ def test_the_reference_in_uneven_chunks(monkeypatch):
     for got, want in zip((alone, value, d_hidden[options["mask"]], d_head[:100]), expected[:1] + expected, strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-5)
     assert not d_hidden[3].any() and not d_head[100:].any()
+
+
+@pytest.mark.parametrize("use_kernel", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_negative_target_counts_for_nothing_and_one_past_the_vocabulary_spoils_all(kernels, use_kernel):
+    hidden, head = normal(0, (5, 64), np.float16), normal(1, (128, 64), np.float16, 0.1)
+    options, targets = (
+        dict(vocab_size=100, backend=kernels if use_kernel else "reference"),
+        np.array([7, -100, 3, -1, 99]),
+    )
+    value, (d_hidden, d_head) = loss_and_gradients(hidden, head, jnp.asarray(targets), **options)
+    expected = by_hand(hidden, head, targets, targets >= 0, 100)
+    for got, want in zip((value, d_hidden[::2], d_head[:100]), expected, strict=True):
+        np.testing.assert_allclose(got, want, atol=4e-3)
+    assert not d_hidden[1::2].any()
+    spoilt = loss_and_gradients(hidden, head, jnp.asarray(targets).at[0].set(100), **options)
+    assert all(np.isnan(part).all() for part in jax.tree.leaves(spoilt))
+
+
+@pytest.mark.parametrize("use_kernel", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_mask_of_floats_weighs_each_row(kernels, use_kernel):
+    hidden, head = normal(0, (5, 64), np.float16).at[1].set(jnp.nan), normal(1, (128, 64), np.float16, 0.1)
+    targets, weights = jnp.array([7, 2, 3, -100, 99]), np.float32([100, 0, -30, 1, 0.5])
+    options = dict(vocab_size=100, backend=kernels if use_kernel else "reference")
+    value, (d_hidden, d_head) = loss_and_gradients(hidden, head, targets, mask=weights, **options)
+    rows = [[weights[row] * a for a in by_hand(hidden, head, targets, np.arange(5) == row, 100)] for row in (0, 2, 4)]
+    losses, d_rows, d_heads = zip(*rows, strict=True)
+    np.testing.assert_allclose(
+        [value, cross_entropy(hidden, head, targets, mask=weights, **options)], sum(losses), 1e-4
+    )
+    np.testing.assert_allclose(d_hidden[::2], np.concatenate(d_rows), rtol=4e-3, atol=0.02)
+    np.testing.assert_allclose(d_head[:100], sum(d_heads), rtol=4e-3, atol=0.02)
+    nothing = loss_and_gradients(hidden, head, targets, mask=0 * weights, **options)
+    assert not any(part.any() for part in jax.tree.leaves(nothing))
 
 
 def test_float16_keeps_the_gradient_of_unlikely_tokens(kernels):

@@ -16,6 +16,12 @@ def test_gelu(length, dtype):
     assert_parity(gelu, normal(0, (3, length), dtype, 2))
 
 
+def test_gelu_is_the_tanh_formula():
+    x = np.linspace(-6, 6, 101)
+    expected = x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+    np.testing.assert_allclose(gelu(jnp.asarray(x), backend="reference"), expected, atol=1e-6)
+
+
 def test_gelu_far_from_zero():
     x = jnp.array([-60000, -300, -12, 0, 12, 300, 60000], np.float16)
     np.testing.assert_array_equal(assert_parity(gelu, x), np.maximum(x, 0))
@@ -33,6 +39,7 @@ def test_softmax_of_large_scores_with_a_fully_masked_row(length, dtype):
     assert not got[1].any()
 
 
+@pytest.mark.slow
 @settings(max_examples=3, deadline=None, derandomize=True, database=None)
 @given(rows=st.lists(st.integers(1, 3), max_size=2), width=st.integers(2, 2500), dtype=st.sampled_from(DTYPES))
 def test_any_shape(rows, width, dtype):

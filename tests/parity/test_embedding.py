@@ -16,6 +16,17 @@ def test_parity_and_nan_for_an_index_outside_its_table(width, dtype):
     assert np.isnan(got[1]).all()
 
 
+def test_with_no_position_table():
+    def both(table, backend):
+        out, pull_back = jax.vjp(lambda table: embed(jnp.array([3, 3, 8]), None, table, None, backend=backend), table)
+        return out, *pull_back(jnp.ones_like(out))
+
+    table = normal(0, (8, 576), np.float16)
+    out, gradient = assert_parity(both, table)
+    np.testing.assert_array_equal(out, [table[3], table[3], np.full(576, np.nan)])
+    np.testing.assert_array_equal(gradient[:, 0], 2 * (np.arange(8) == 3))
+
+
 def test_a_frequent_tokens_gradient_is_summed_in_float32():
     zeros, table = jnp.zeros(3000, int), normal(0, (2, 64), np.float16)
     gradient = jax.grad(lambda table: embed(zeros, zeros + 1, table, table, backend="reference").sum())(table)

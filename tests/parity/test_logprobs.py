@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pallas_kernels import greedy_token, token_logprobs
-from pallas_kernels.logprobs import kernel
-from tests.parity.rule import KERNELS, assert_parity, normal
+from pallas_kernels.ops.logprobs import kernel
+from tests.parity.rule import KERNELS, assert_parity, needs_hopper, normal
 
 
 def problem(rows, width, vocab_size, dtype=np.float16, seed=0):
@@ -44,7 +44,8 @@ def check(op, rows, width, vocab_size, **options):
         (1, 1600, 100, np.float16),
         (127, 128, 512, jnp.bfloat16),
         (129, 768, 300, np.float16),
-        (1023, 64, 100, np.float16),
+        pytest.param(1023, 64, 100, np.float16, marks=pytest.mark.slow),
+        pytest.param(300, 576, 49152, np.float16, marks=needs_hopper),
     ],
 )
 def test_parity(rows, width, vocab_size, dtype):
@@ -62,6 +63,7 @@ def test_parity_when_one_block_walks_many_tiles(cluster):
     check(op, 192, 192, 850)
 
 
+@pytest.mark.slow
 @settings(max_examples=2, deadline=None, derandomize=True, database=None)
 @given(rows=st.integers(2, 128), steps=st.integers(1, 5), vocab_size=st.integers(2, 600), seed=st.integers(0, 1000))
 def test_parity_at_any_shape(rows, steps, vocab_size, seed):

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from pallas_kernels import layer_norm, rms_norm
 from tests.parity.rule import LENGTHS, assert_parity, normal, pallas_only, seeded
 
+pytestmark = pytest.mark.triton
+
 
 def parameters(width):
     return 1 + normal(1, width, np.float32, 0.2), normal(2, width, np.float32, 0.2)
@@ -34,6 +36,17 @@ def test_fused_residual():
     x, stream = normal(0, (6, 1600), np.float16), normal(3, (6, 1600), np.float32, 100)
     _, total = assert_parity(layer_norm, x, *parameters(1600), residual=stream)
     np.testing.assert_array_equal(total, x + stream)
+
+
+def test_a_layer_norm_with_no_bias():
+    x, (scale, bias) = 1 + normal(0, (4, 96), np.float16), parameters(96)
+    got = assert_parity(with_gradients(layer_norm), x[::-1], x, None, scale, None)[0]
+    np.testing.assert_allclose(got, layer_norm(x, scale, 0 * bias, backend="reference"), atol=2e-3)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 6, 64), (2, 1, 3, 16)])
+def test_rms_norm_of_each_head(shape):
+    assert_parity(rms_norm, normal(0, shape, np.float16), parameters(shape[-1])[0])
 
 
 def test_nan_stays_in_its_row():
@@ -69,14 +82,18 @@ def with_gradients(norm):
         (layer_norm, (2, 40), np.float16, None),
         (functools.partial(layer_norm, pass_through=True), (8, 192), np.float32, None),
         (rms_norm, (32, 128), jnp.bfloat16, None),
+        (functools.partial(rms_norm, pass_through=True), (3, 576), np.float32, None),
         (rms_norm, (2, 4100), jnp.bfloat16, jnp.bfloat16),
-        pytest.param(layer_norm, (2, 28200), np.float32, None, marks=pallas_only, id="too wide for shared memory"),
+        pytest.param(
+            layer_norm, (2, 28200), np.float32, None, marks=[pallas_only, pytest.mark.slow], id="past shared memory"
+        ),
     ],
 )
 def test_results_and_gradients(few_multiprocessors, norm, shape, dtype, residual_dtype):
     cotangent, x = normal(4, shape, np.float16 if dtype == np.float32 else dtype), 1 + normal(0, shape, dtype)
     residual = residual_dtype and normal(3, shape, residual_dtype, 10)
-    assert_parity(with_gradients(norm), cotangent, x, residual, *parameters(shape[-1])[: 1 + (norm is not rms_norm)])
+    count = 1 if getattr(norm, "func", norm) is rms_norm else 2
+    assert_parity(with_gradients(norm), cotangent, x, residual, *parameters(shape[-1])[:count])
 
 
 def test_gradients_under_vmap_inside_shard_map():

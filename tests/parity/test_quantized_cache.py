@@ -34,7 +34,12 @@ def test_the_reference_attends_to_the_dequantised_cache_and_the_exact_new_token(
 
 @pytest.mark.parametrize(
     ("bits", "dim", "heads", "group", "window", "page_size"),
-    [(8, 64, 2, 1, None, None), (4, 64, 1, 1, 70, None), (8, 96, 1, 2, 100, 32)],
+    [
+        (8, 64, 2, 1, None, None),
+        (4, 64, 1, 1, 70, None),
+        (8, 96, 1, 2, 100, 32),
+        pytest.param(4, 128, 2, 3, 100, None, marks=pytest.mark.slow),
+    ],
 )
 def test_reading_and_appending(kernels, bits, dim, heads, group, window, page_size):
     lengths, table = np.array([0, 149, 160]), np.arange(15)[::-1].reshape(3, 5) if page_size else None

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from pallas_kernels import sample
-from pallas_kernels.sampling import noise
-from pallas_kernels.sampling.reference import probabilities
-from tests.parity.rule import KERNELS, normal
+from pallas_kernels.ops.sampling import noise
+from pallas_kernels.ops.sampling.reference import probabilities
+from tests.parity.rule import KERNELS, needs_hopper, normal
 
 RULES = ("temperature", "top_k", "top_p", "min_p")
 OFF = dict(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)
@@ -88,11 +88,27 @@ def test_noise_is_exponential_and_unrelated_between_neighbouring_keys_and_counte
         assert stats.pearsonr(a.ravel(), b.ravel()).pvalue > 1e-4
 
 
-@pytest.mark.parametrize("vocab", [1, 1023, 50257, 57344])
+@pytest.mark.parametrize("vocab", [1, 1023, 50257, 57344, 151936])
 def test_finds_a_token_at_either_end_of_the_row(vocab):
     wanted = np.array([0, vocab - 1, max(vocab - 82, 0)])
     logits = normal(2, (3, vocab), np.float32).at[np.arange(3), wanted].set(60)
     np.testing.assert_array_equal(sample(logits, keys(0, 3), backend=KERNELS), wanted)
+
+
+def test_the_rules_on_a_row_too_long_for_shared_memory():
+    logits = np.array(normal(2, (4, 57345), np.float32))
+    logits[:, [5, 30000, 57344]] = 9, 9.5, np.nan
+    rules = dict(temperature=[0, 1, 1, 0.1], top_k=[0, 2, 0, 0], top_p=[1, 1, 0.1, 1], min_p=[0, 0, 0, 0.5])
+    ids = draw(logits, **rules)
+    assert list(ids[[0, 2, 3]]) == [30000] * 3 and ids[1] in (5, 30000)
+
+
+@needs_hopper
+def test_frequencies_at_a_vocabulary_of_152_000():
+    logits = jnp.round(normal(1, (1, 152064), np.float32, scale=4)) / 2
+    rules, batch = dict(temperature=0.8, top_k=500, top_p=0.9), jnp.tile(logits, (1024, 1))
+    ids = [sample(batch, keys(seed, 1024), **rules, backend=KERNELS) for seed in range(10)]
+    assert_frequencies_match(np.concatenate(ids), probabilities(logits, **rules)[0])
 
 
 def test_top_k_tells_neighbouring_floats_apart_at_any_temperature():
@@ -130,6 +146,13 @@ def test_a_row_draws_the_same_wherever_it_stands(backend):
     np.testing.assert_array_equal(moved, ids[order])
 
 
+@pytest.mark.parametrize("backend", [KERNELS, "reference"])
+def test_a_rule_that_is_off_draws_what_no_rule_does(backend):
+    logits = normal(4, (ROWS, VOCAB), np.float32)
+    expected = sample(logits, keys(0, ROWS), min_p=0.2, backend=backend)
+    np.testing.assert_array_equal(draw(logits, min_p=0.2, backend=backend), expected)
+
+
 @settings(max_examples=4, deadline=None, derandomize=True, database=None)
 @given(seed=st.integers(0, 2**31 - 1), spread=st.sampled_from([0.01, 3, 100]), masked=st.sampled_from([0, 0.5, 0.95]))
 def test_never_draws_a_token_that_the_rules_drop(seed, spread, masked):
@@ -147,5 +170,5 @@ def test_bad_arguments_are_named():
         sample(logits, keys(0, 3))
     with pytest.raises(ValueError, match=r"top_p must be one number.*\(3,\)"):
         sample(logits, keys(0, 2), top_p=np.ones(3))
-    with pytest.raises(ValueError, match="up to 57344 logits, not 60000"):
-        sample(jnp.zeros((2, 60000)), keys(0, 2), backend=KERNELS)
+    with pytest.raises(ValueError, match="up to 262144 logits, not 300000"):
+        sample(jnp.zeros((2, 300000)), keys(0, 2), backend=KERNELS)

@@ -11,14 +11,15 @@ from jax._src.lib import _jax
 
 import gpt2_jax
 from gpt2_jax.cli import finetune
-from tests.training.conftest import DOCUMENTS, RECIPE, small_lm
+from tests.training.conftest import DOCUMENTS, OPTIONS, small_lm
 
 PROMPTS = ["the", "the cat sat on", "a", "the dog", "the"]
 
 
 def work(lm, mesh, out):
     """Returns the trained model, and numbers that must not depend on the devices. Dropout's draws would."""
-    records, options = [], RECIPE | dict(steps=4, dropout=0, accumulate=2, learning_rate=3e-3, progress=False)
+    records, options = [], OPTIONS | dict(steps=4, dropout=0, accumulate=2, learning_rate=3e-3, progress=False)
+    options |= dict(keep="best", validate_every=2)  # A checkpoint then holds arrays of the host too.
     tuned = gpt2_jax.finetune(lm, DOCUMENTS, **options, mesh=mesh, out=out, on_metrics=records.append)
     completions = tuned.generate(PROMPTS, max_new_tokens=6, temperature=[1, 0, 2, 1, 1], seed=0, mesh=mesh)
     return tuned, {
@@ -37,4 +38,4 @@ if __name__ == "__main__":
     _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
     mesh = finetune.connect({"coordinator": address, "num_processes": 2, "process_id": index})
     assert (mesh.size, jax.process_count()) == (4, 2)
-    (folder / f"{index}.json").write_text(json.dumps(work(small_lm(), mesh, folder / "run")[1]))
+    (folder / f"{index}.json").write_text(json.dumps(work(small_lm(), mesh, folder / "run[1]")[1]))

@@ -13,7 +13,7 @@ import pytest
 import gpt2_jax
 from gpt2_jax import scoring, training
 from tests.training import host
-from tests.training.conftest import DOCUMENTS, RECIPE, assert_same_weights
+from tests.training.conftest import DOCUMENTS, OPTIONS, assert_same_weights, small_lm
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the devices are virtual CPUs")
 TOKENS = np.random.default_rng(0).integers(1, 290, size=(4, 6))
@@ -26,23 +26,20 @@ def mesh():
     return jax.make_mesh((2, 2), ("hosts", "cards"))
 
 
-@pytest.fixture(scope="module")
-def on_one(lm):
-    jax.config.update("jax_disable_most_optimizations", True)  # `quick_compiles` comes after a module's fixtures.
-    return host.work(lm, None, None)
-
-
 def assert_close(got, want):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), got, want)
 
 
-def test_four_devices_train_generate_and_score_as_one_does(lm, mesh, on_one):
-    tuned, results = host.work(lm, mesh, None)
+@pytest.mark.parametrize("family", ["llama", pytest.param("gpt2", marks=pytest.mark.slow)])
+def test_four_devices_train_generate_and_score_as_one_does(family, mesh):
+    (tuned, results), on_one = (host.work(small_lm(family), devices, None) for devices in (mesh, None))
     assert_close(results, on_one[1])
     assert_same_weights(tuned, on_one[0], atol=1e-4)
 
 
-def test_two_processes_do_too_and_one_device_resumes_their_checkpoint(lm, on_one, tmp_path):
+@pytest.mark.slow
+def test_two_processes_do_too_and_one_device_resumes_their_checkpoint(lm, tmp_path):
+    on_one = host.work(lm, None, None)
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     environment = os.environ | {"JAX_COORDINATOR_BIND_ADDRESS": address, "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
@@ -55,10 +52,17 @@ def test_two_processes_do_too_and_one_device_resumes_their_checkpoint(lm, on_one
             process.kill()
     for index in range(2):
         assert_close(json.loads((tmp_path / f"{index}.json").read_text()), on_one[1])
-    saved = gpt2_jax.load(tmp_path / "run")
+    saved = gpt2_jax.load(tmp_path / "run[1]")
     assert_same_weights(saved, on_one[0], atol=1e-4)
-    assert len((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()) == len(on_one[1]["losses"])
-    assert_same_weights(gpt2_jax.finetune(lm, DOCUMENTS, out=tmp_path / "run", resume=True), saved)
+    assert len((tmp_path / "run[1]" / "metrics.jsonl").read_text().splitlines()) == len(on_one[1]["losses"])
+    assert_same_weights(gpt2_jax.finetune(lm, DOCUMENTS, out=tmp_path / "run[1]", resume=True), saved)
+
+
+@pytest.mark.slow
+def test_four_devices_train_an_adapter_on_examples_as_one_does(lm, mesh):
+    pairs = [{"prompt": "the " * (n % 5), "completion": f" {n}" * (1 + n % 3)} for n in range(40)]
+    options = dict(steps=4, lora_rank=4, learning_rate=1e-2, keep="best", accumulate=2, progress=False)
+    assert_same_weights(*(gpt2_jax.finetune(lm, pairs, **options, mesh=each) for each in (mesh, None)), atol=1e-4)
 
 
 def test_each_device_has_a_share_of_the_optimizers_state(lm, mesh):
@@ -71,6 +75,7 @@ def test_each_device_has_a_share_of_the_optimizers_state(lm, mesh):
     assert state.parameters["wte"].is_fully_replicated and moments["h.0.mlp.c_fc.bias"].is_fully_replicated
 
 
+@pytest.mark.slow
 def test_arrays_keep_their_own_options_keys_and_rows_of_the_cache(lm, mesh):
     sampling = gpt2_jax.Sampling(temperature=[0.5, 1, 2, 0])
 
@@ -89,7 +94,7 @@ def test_arrays_keep_their_own_options_keys_and_rows_of_the_cache(lm, mesh):
 
 def test_a_batch_that_the_devices_do_not_divide(lm, mesh):
     for call in (
-        lambda: gpt2_jax.finetune(lm, DOCUMENTS, **RECIPE | {"batch_size": 3}, mesh=mesh),
+        lambda: gpt2_jax.finetune(lm, DOCUMENTS, **OPTIONS | {"batch_size": 3}, mesh=mesh),
         lambda: gpt2_jax.generate(lm.model, TOKENS[:3], max_new_tokens=4, mesh=mesh),
         lambda: scoring.score_tokens(lm.model, TOKENS[:3], mesh=mesh),
     ):

@@ -1,0 +1,70 @@
+"""Which pages of the cache are free, shared, or worth keeping for a later prompt. Plain Python."""
+
+import collections
+import hashlib
+import struct
+
+SCRATCH = 0  # The page that padding reads and writes. No sequence gets it.
+
+
+def page_hash(previous: bytes, ids: list[int]) -> bytes:
+    """Names a full page by every token up to its end, given the hash of the page before it."""
+    return hashlib.blake2b(previous + struct.pack(f"{len(ids)}i", *ids), digest_size=16).digest()
+
+
+class PageAllocator:
+    """Pages 1 to `count`, counted by reference. A full page keeps its contents until its place is needed."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._users = collections.Counter[int]()
+        self._unused = collections.OrderedDict[int, None]()  # the first to be taken first
+        self._by_hash: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._unused)
+
+    def grow(self, count: int) -> None:
+        for page in range(self.count + 1, count + 1):
+            self._shelve(page)
+        self.count = count
+
+    def take(self) -> int:
+        """An empty page if there is one, and otherwise the one that was used longest ago."""
+        page, _ = self._unused.popitem(last=False)
+        if page in self._hash_of:
+            del self._by_hash[self._hash_of.pop(page)]
+        self._users[page] = 1
+        return page
+
+    def find(self, hash: bytes) -> int | None:
+        return self._by_hash.get(hash)
+
+    def is_used(self, page: int) -> bool:
+        return page not in self._unused
+
+    def share(self, page: int) -> None:
+        self._unused.pop(page, None)
+        self._users[page] += 1
+
+    def remember(self, page: int, hash: bytes) -> None:
+        """Lets `find` give this page, unless another already holds the same tokens."""
+        if self._by_hash.setdefault(hash, page) == page:
+            self._hash_of[page] = hash
+
+    def forget(self) -> None:
+        """For when the pages' contents are lost, or were made by other weights."""
+        self._by_hash.clear()
+        self._hash_of.clear()
+
+    def release(self, pages: list[int]) -> None:
+        for page in reversed(pages):  # A page is of no use without those before it, so the last is evicted first.
+            self._users[page] -= 1
+            if not self._users[page]:
+                self._shelve(page)
+
+    def _shelve(self, page: int) -> None:
+        self._unused[page] = None
+        self._unused.move_to_end(page, last=page in self._hash_of)

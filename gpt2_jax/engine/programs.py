@@ -1,0 +1,173 @@
+"""The engine's two kinds of program: a prefill of some pages, and some decode steps. Both update the pool in place.
+
+The pool holds each page's token ids beside its keys and values, and is all the state that the device keeps. A decode
+launch leaves each row's newest token there, or PAD if the row ended. So the next launch can be queued before the host
+has read this one.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from gpt2_jax import devices
+from gpt2_jax.cache import KVCache, fill_pages, new_pages
+from gpt2_jax.engine.batch import GREEDY, IN_POOL, PROCESS, RANK, SAMPLE, Batch
+from gpt2_jax.engine.pages import SCRATCH
+from gpt2_jax.generation import loop, processors
+from gpt2_jax.generation.loop import Choice, Output, Params, Rows
+from gpt2_jax.generation.sampling import PAD, LogitsProcessor
+from gpt2_jax.generation.stops import FinishReason
+from gpt2_jax.runner import Predict, Runner
+
+_FEW_STEPS = 4  # Up to this many, a wait for the host after each costs less than a block of wasted steps.
+# Makes a whole launch one CUDA graph. XLA would otherwise wait for the host at each loop's test and each branch.
+_ONE_GRAPH = {
+    "xla_gpu_enable_command_buffer": "FUSION,DYNAMIC_SLICE_FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"
+}
+
+
+class Pool(NamedTuple):
+    keys: Any  # [layers, pages, kv_heads, page_size, dim]
+    values: Any
+    tokens: jax.Array  # [pages, page_size]
+
+
+@functools.partial(jax.jit, static_argnames=("pages", "page_size"))
+def grown(runner: Runner, pool: Pool | None, pages: int, page_size: int) -> Pool:
+    """A pool of this many pages, of which the first are `pool`'s."""
+    new = Pool(*new_pages(runner.model, pages, page_size), jnp.zeros((pages, page_size), jnp.int32))
+    return new if pool is None else jax.tree.map(lambda a, b: lax.dynamic_update_slice(a, b, (0,) * a.ndim), new, pool)
+
+
+def prefill(runner: Runner, pool: Pool, packed: jax.Array) -> Pool:
+    """Each row of `pack_prefill`'s array fills one page. No logits are made, so XLA drops what only they need."""
+    size = pool.tokens.shape[1]
+    starts, lengths, tokens, table = packed[:, 0], packed[:, 1], packed[:, 2 : 2 + size], packed[:, 2 + size :]
+    pages = _pages_at(table, starts[:, None] // size)[:, 0]
+    keys, values = fill_pages(runner.model, (pool.keys, pool.values), tokens, starts, lengths, table)
+    return Pool(keys, values, pool.tokens.at[pages].set(tokens))
+
+
+class Static(NamedTuple):
+    """What shapes a decode program, beside its arrays."""
+
+    steps: int  # the most in a launch
+    ranked: int  # the width of the top log-probabilities
+    logits_processor: LogitsProcessor | None
+
+
+def decode(
+    runner: Runner, pool: Pool, batch: Batch, unused_ids: jax.Array | None, static: Static
+) -> tuple[Pool, jax.Array, Any]:
+    """Runs each row's steps, or until it ends. `unused_ids` are never chosen.
+
+    Returns the pool; int32 [B, 2 + 2 * steps], each row's count of tokens, its finish reason, the tokens and the bits
+    of their log-probabilities; and the top ids and log-probabilities.
+    """
+    size, table, position = pool.tokens.shape[1], batch.page_table, batch.column("position")
+    newest = _pages_at(table, position[:, None] // size)[:, 0], position % size
+    token = jnp.where(batch.column("token") == IN_POOL, pool.tokens[newest], batch.column("token"))
+    ids, live = pool.tokens.at[newest].set(token), (token != PAD) & (batch.column("steps") > 0)
+    history = processors.newest_first(ids[table].reshape(len(table), -1), position + 1, table.shape[1] * size)
+
+    # A row that has nothing to do becomes an empty one with no page of its own, which costs next to nothing.
+    lengths = position * live
+    cache = KVCache(pool.keys, pool.values, lengths, history.shape[1], jnp.where(live[:, None], table, -1))
+    launch = _Launch(runner, batch, static, unused_ids, jnp.where(live[:, None], history, 0), lengths, live)
+    run = _run_persistent if runner.is_persistent else _run_op_by_op
+    output, cache = run(launch, cache)
+
+    steps, step = batch.column("steps")[:, None], jnp.arange(static.steps)
+    ended = ~live | (output.finish_reason != FinishReason.LENGTH)
+    written, places = jnp.where((step == steps - 1) & ended[:, None], PAD, output.tokens), position[:, None] + 1 + step
+    ids = ids.at[jnp.where(step < steps, _pages_at(table, places // size), SCRATCH), places % size].set(written)
+    bits = lax.bitcast_convert_type(output.logprobs, jnp.int32)
+    result = jnp.column_stack([output.lengths, output.finish_reason, output.tokens, bits])
+    return Pool(cache.keys, cache.values, ids), result, (output.top_tokens, output.top_logprobs)
+
+
+PREFILL = jax.jit(prefill, donate_argnames="pool", compiler_options=devices.NO_AUTOTUNING)
+_jit_decode = functools.partial(jax.jit, decode, donate_argnames="pool", static_argnames="static")
+# By whether the persistent kernel runs.
+DECODE = {True: _jit_decode(compiler_options=devices.NO_AUTOTUNING), False: _jit_decode(compiler_options=_ONE_GRAPH)}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Launch:
+    runner: Runner
+    batch: Batch
+    static: Static
+    unused_ids: jax.Array | None
+    history: jax.Array
+    lengths: jax.Array  # [B]: the tokens in the cache
+    live: jax.Array
+
+    @property
+    def need(self) -> jax.Array:
+        return jnp.maximum(self.batch.column("need").max(), GREEDY if self.unused_ids is None else PROCESS)
+
+    def params(self, need: int) -> Params:
+        """With only the options that rows of this need have. The others are left out of the program."""
+        batch, ranked = self.batch, self.static.ranked if need == RANK else None
+        sampling = batch.sampling(
+            need, suppress_tokens=self.unused_ids, logits_processor=self.static.logits_processor, top_logprobs=ranked
+        )
+        seeds = jnp.stack([batch.column(name) for name in ("seed_high", "seed_low", "prompt", "sample")], axis=1)
+        generated, limit = batch.column("generated"), batch.column("steps") * self.live
+        keys = loop.seeded_keys(seeds.astype(jnp.uint32), generated, self.static.steps)
+        constraint = batch.lists.constraint if need >= PROCESS else None
+        return Params(sampling, batch.eos, limit, self.lengths + 1, keys, None, generated, constraint)
+
+    def rows(self, params: Params) -> Rows:
+        return loop.empty_rows(self.runner.config, params, self.history, self.static.steps)
+
+
+def _run_op_by_op(launch: _Launch, cache: KVCache) -> tuple[Output, KVCache]:
+    """The model is in the program once, and each step branches after it."""
+    runner, everything = launch.runner, launch.params(RANK)
+    by_need = [launch.params(need) for need in (GREEDY, SAMPLE, PROCESS)]
+
+    def choose(_: Params, rows: Rows, predict: Predict, backend: str) -> Choice:
+        def branch(params: Params) -> Choice:
+            prediction = predict()  # here, since the greedy head writes no logits
+            state = processors.initial_state(params.sampling, history, runner.config.vocab_size, generated)
+            choice = loop.choose(params, rows._replace(penalties=state), lambda: prediction, backend)
+            top = blank
+            if params is by_need[PROCESS]:
+                top = lax.cond(
+                    launch.need == RANK, lambda: loop.likeliest(everything, prediction.logprobs), lambda: blank
+                )
+            return Choice(choice.token, choice.logprob, launch.live & choice.allowed, *top)
+
+        history, generated = rows.penalties.history, everything.generated + rows.output.lengths
+        blank = jnp.zeros_like(rows.output.top_tokens[:, 0]), jnp.zeros_like(rows.output.top_logprobs[:, 0])
+        return lax.switch(launch.need, [functools.partial(branch, params) for params in by_need])
+
+    # The loop carries only the history. The branch with penalties works out the rest, so that the others do not pay.
+    rows = launch.rows(everything)._replace(penalties=processors.PenaltyState(launch.history, None, None))
+    rows, cache = loop.run(runner, everything, rows, cache, choose=choose, in_blocks=False)
+    return rows.output, cache
+
+
+def _run_persistent(launch: _Launch, cache: KVCache) -> tuple[Output, KVCache]:
+    """The persistent kernel's step is too short to branch in, so each need has a loop of its own."""
+
+    def branch(need: int, cache: KVCache) -> tuple[Output, KVCache]:
+        params, ranked = launch.params(need), launch.rows(launch.params(RANK)).output
+        after, cache = loop.run(
+            launch.runner, params, launch.rows(params), cache, in_blocks=need != RANK, unrolled=need == GREEDY
+        )
+        blanks = {} if need == RANK else {"top_tokens": ranked.top_tokens, "top_logprobs": ranked.top_logprobs}
+        return after.output._replace(**blanks), cache
+
+    is_short = launch.batch.column("steps").max() <= _FEW_STEPS
+    index = jnp.where(is_short | (launch.need == RANK), 2, launch.need != GREEDY)
+    return lax.switch(index, [functools.partial(branch, need) for need in (GREEDY, PROCESS, RANK)], cache)
+
+
+def _pages_at(table: jax.Array, columns: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(table, columns, axis=1, mode="fill", fill_value=SCRATCH)

@@ -1,0 +1,109 @@
+"""The few shapes that the engine's programs come in, and how much work goes into a launch."""
+
+import dataclasses
+from typing import NamedTuple
+
+from gpt2_jax import devices
+from gpt2_jax.cache import bytes_per_token
+from gpt2_jax.engine.scheduler import Scheduler
+from gpt2_jax.models import Model, parameters
+from gpt2_jax.quantize.quality import size
+
+
+class _Tuning(NamedTuple):
+    page_size: int
+    rows: tuple[int, ...]  # of a decode launch
+    prefill_rows: tuple[int, ...]  # the pages in a prefill chunk
+    steps: tuple[int, int, int]  # in a launch of one row, of up to 32, and of more
+    together: dict[str, tuple[int, ...]]  # the rows of programs that are compiled side by side, once one is needed
+    first_pool_bytes: int
+    pool_growth: int
+
+
+# A CPU pays for each padded row, and has slow steps. A GPU's launch must outlast the host's work for the next one.
+_TUNING = {
+    "cpu": _Tuning(16, (1, 4, 16, 32), (2, 8, 32), (4, 4, 4), {}, 24 * 2**20, 4),
+    "accelerator": _Tuning(
+        page_size=64,
+        rows=(1, 8, 32, 128, 256, 512, 1024),
+        prefill_rows=(2, 16, 128),
+        steps=(256, 32, 16),
+        together={"prefill": (2, 16), "decode": (8, 32)},
+        first_pool_bytes=1280 * 2**20,
+        pool_growth=8,
+    ),
+}
+_CPU_POOL_BYTES = 320 * 2**20
+# A lone row's long launch is kept to this if its text is awaited, or if its model is larger and so its steps are slow.
+_SHORT_LAUNCH, _SMALL_MODEL_BYTES = 64, 400 * 2**20
+_NARROWEST_TABLE, _TABLE_GROWTH = 1024, 16  # in tokens
+_CHUNKS_BETWEEN_DECODES, _CHUNKS_WITH_NO_DECODE = 2, 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    """Each tuple lists the sizes that something is padded to, the smallest first."""
+
+    page_size: int
+    rows: tuple[int, ...]
+    prefill_rows: tuple[int, ...]
+    tables: tuple[int, ...]  # the pages that a row may have
+    pools: tuple[int, ...]  # the pages that the pool grows through
+    steps: tuple[int, int, int]
+    cache_tokens: int
+
+    @classmethod
+    def choose(cls, model: Model, max_batch_size: int | None, cache_tokens: int | None) -> "Sizes":
+        platform, context, each = devices.platform(), model.config.max_position_embeddings, bytes_per_token(model)
+        page, rows, prefill_rows, steps, _, first_pool_bytes, pool_growth = _TUNING[platform]
+        most_rows, weights = max_batch_size or rows[-1], size(parameters(model))
+        if weights > _SMALL_MODEL_BYTES:
+            steps = min(steps[0], _SHORT_LAUNCH), *steps[1:]
+        if cache_tokens is None:  # What is left over holds activations, and any second copy of the weights.
+            spare = max(devices.memory_bytes() - weights, _CPU_POOL_BYTES) // each
+            wanted = max(_CPU_POOL_BYTES // each, min(context, spare // 4)) if platform == "cpu" else spare * 2 // 5
+            cache_tokens = min(wanted, most_rows * context)
+        most_pages = -(-cache_tokens // page)
+        tables = _growing(_NARROWEST_TABLE // page, _TABLE_GROWTH, min(-(-context // page), most_pages))
+        pools = _growing(max(first_pool_bytes // each // page, 16), pool_growth, most_pages)
+        return cls(
+            page, (*(n for n in rows if n < most_rows), most_rows), prefill_rows, tables, pools, steps, cache_tokens
+        )
+
+    def most_steps(self, rows: int) -> int:
+        return self.steps[(rows > 1) + (rows > 32)]
+
+    def chunk(self, pages: int) -> int:
+        """The rows of the next prefill, when this many pages are left. Two chunks cost less than one far too large."""
+        return padded(self.prefill_rows, -(-pages // 2))
+
+    def compiled_with(self, kind: str, rows: int) -> list[int]:
+        """The rows of the other programs of this kind that are worth compiling at the same time."""
+        group = _TUNING[devices.platform()].together.get(kind, ())
+        sizes = self.prefill_rows if kind == "prefill" else self.rows
+        return [other for other in sizes if other != rows and {rows, other} <= {*group}]
+
+    def launch(self, scheduler: Scheduler) -> tuple[int, int]:
+        """The decode steps, and the pages of prefill, that the next launch may have."""
+        count = len(scheduler.running) + len(scheduler.waiting)
+        steps = self.most_steps(count)
+        if count <= 8:  # With few neighbours to slow, a stream gets its first token at once, and on a CPU every token.
+            for one in (*scheduler.running, *scheduler.waiting):
+                if one.streams and (devices.platform() == "cpu" or not one.generated + one.queued):
+                    steps = 1
+                elif one.streams or one.settings.longest_stop:
+                    steps = min(steps, _SHORT_LAUNCH)
+        if devices.platform() == "cpu" and scheduler.running and not any(one.unscheduled for one in scheduler.running):
+            return steps, 0  # Its pool is small. Once these are read and free their pages, a whole batch can join.
+        is_decoding = any(one.is_decoding for one in scheduler.running)
+        return steps, self.prefill_rows[-1] * (_CHUNKS_BETWEEN_DECODES if is_decoding else _CHUNKS_WITH_NO_DECODE)
+
+
+def padded(sizes: tuple[int, ...], needed: int) -> int:
+    """The smallest that holds `needed`, or else the largest."""
+    return next((size for size in sizes if size >= needed), sizes[-1])
+
+
+def _growing(first: int, factor: int, last: int) -> tuple[int, ...]:
+    """A size close to the last would save little, and would have programs of its own."""
+    return (first, *_growing(first * factor, factor, last)) if 2 * first <= last else (last,)

@@ -1,0 +1,249 @@
+"""The decode loop: run the model, choose a token, record it.
+
+On a GPU a step is so short that each launch counts, and a data-dependent branch waits for the host. So a step has no
+branch, rows that have ended go through it unchanged, and its bookkeeping is elementwise, which XLA fuses.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+import pallas_kernels as ops
+from gpt2_jax.cache import KVCache
+from gpt2_jax.devices import platform
+from gpt2_jax.generation import processors
+from gpt2_jax.generation.sampling import PAD, Sampling
+from gpt2_jax.generation.stops import RUNNING, FinishReason, StopStrings
+from gpt2_jax.models import Config
+from gpt2_jax.runner import Predict, Runner
+from pallas_kernels.common.backend import Preferred
+
+# Steps between two looks at whether every row has ended. Up to one fewer than this are wasted at the end.
+STEPS_PER_CHECK = {"cpu": 1, "accelerator": 16}
+# Steps of the persistent kernel in one turn of a loop. They share the loop's own launches, and XLA fuses their records.
+UNROLLED = {"cpu": 1, "accelerator": 8}
+
+
+class Params(NamedTuple):
+    """What stays the same from step to step."""
+
+    sampling: Sampling
+    eos: jax.Array  # [n], or [B, n] with PAD where a row has fewer
+    limit: jax.Array  # [B]: the most new tokens
+    prompt_end: jax.Array  # [B]: the cache's lengths after the prompt
+    keys: Any  # [B, N]: a key for each draw, or None
+    stop_strings: StopStrings | None
+    generated: Any = 0  # [B]: the new tokens that an earlier loop made, which are now part of the prompt
+    constraint: processors.Constraint | None = None
+
+
+class Output(NamedTuple):
+    """The new tokens so far, in buffers N wide."""
+
+    tokens: Any  # [B, N]
+    logprobs: Any  # [B, N]
+    top_tokens: Any  # [B, N, top_logprobs], or None
+    top_logprobs: Any
+    lengths: Any  # [B]
+    finish_reason: Any  # [B]
+
+
+class Rows(NamedTuple):
+    """What changes from step to step, apart from the cache. Every array has a row axis first."""
+
+    output: Output
+    token: jax.Array  # [B]: the newest, which the cache does not hold yet
+    penalties: processors.PenaltyState
+    tail: Any  # the newest bytes, with stop strings
+
+
+class Choice(NamedTuple):
+    """One step's result for each row."""
+
+    token: jax.Array
+    logprob: jax.Array
+    allowed: Any  # False where every token was banned
+    top_tokens: Any
+    top_logprobs: Any
+
+
+def draw_keys(keys: jax.Array, prompt: jax.Array, sample: jax.Array, first: jax.Array, width: int) -> jax.Array:
+    """keys [B], folded with each row's prompt and sample numbers, then with each step from `first` -> [B, width]."""
+    fold = jax.vmap(jax.random.fold_in)
+    with_each_step = jax.vmap(jax.vmap(jax.random.fold_in, in_axes=(None, 0)))
+    return with_each_step(fold(fold(keys, prompt), sample), first[:, None] + jnp.arange(width))
+
+
+def seeded_keys(seeds: jax.Array, first: jax.Array, width: int) -> jax.Array:
+    """The same from uint32 [B, 4]: a seed's two halves, the prompt's number and the sample's."""
+    return draw_keys(
+        jax.random.wrap_key_data(seeds[:, :2], impl="threefry2x32"), seeds[:, 2], seeds[:, 3], first, width
+    )
+
+
+def eos_ids(config: Config, sampling: Sampling) -> jax.Array:
+    if sampling.eos_token_id is not None:
+        return jnp.asarray(sampling.eos_token_id)
+    return jnp.array(config.eos_token_ids, jnp.int32)
+
+
+def empty_rows(config: Config, params: Params, history: jax.Array, width: int) -> Rows:
+    """Rows that have a prompt, `history` [B, H], and room for `width` new tokens."""
+    batch, top = len(history), params.sampling.top_logprobs
+    padding = params.eos[0] if params.eos.ndim == 1 and len(params.eos) else config.eos_token_id or 0
+    output = Output(
+        tokens=jnp.full((batch, width), padding, jnp.int32),
+        logprobs=jnp.zeros((batch, width), jnp.float32),
+        top_tokens=jnp.full((batch, width, top), padding, jnp.int32) if top else None,
+        top_logprobs=jnp.zeros((batch, width, top), jnp.float32) if top else None,
+        lengths=jnp.zeros(batch, jnp.int32),
+        finish_reason=jnp.where(params.limit > 0, RUNNING, FinishReason.LENGTH.value).astype(jnp.int32),
+    )
+    penalties = processors.initial_state(params.sampling, history, config.vocab_size, params.generated)
+    tail = params.stop_strings and params.stop_strings.empty_tail(batch)
+    return Rows(output, history[:, 0], penalties, tail)
+
+
+def process(params: Params, rows: Rows, scores: jax.Array) -> jax.Array:
+    scores = processors.penalise(params.sampling, rows.penalties, scores)
+    scores = processors.ban(params.sampling, rows.penalties, scores, params.eos, params.generated + rows.output.lengths)
+    return scores if params.constraint is None else params.constraint.apply(scores, rows.output.lengths)
+
+
+def likeliest(params: Params, logprobs: jax.Array) -> tuple[Any, Any]:
+    """The ids and log-probabilities [B, top_logprobs] that the model ranks first, if they were asked for."""
+    if not params.sampling.top_logprobs:
+        return None, None
+    values, ids = jax.lax.top_k(logprobs, params.sampling.top_logprobs)
+    return ids, values
+
+
+def choose(params: Params, rows: Rows, predict: Predict, backend: str) -> Choice:
+    """Picks each row's next token."""
+    logits, normaliser, best, best_logprob = prediction = predict()
+    sampling, scores = params.sampling, process(params, rows, logits)
+    top = likeliest(params, prediction.logprobs)
+    if scores is logits and not sampling.samples:  # the model's kernels have already chosen
+        return Choice(best, best_logprob, True, *top)
+    if sampling.samples:
+        token = ops.sample(
+            scores,
+            _pick(params.keys, rows.output.lengths),
+            temperature=sampling.temperature,
+            top_k=sampling.top_k,
+            top_p=sampling.top_p,
+            min_p=sampling.min_p,
+            backend=Preferred(backend),
+        )
+    else:
+        token = jax.lax.argmax(scores, 1, jnp.int32)
+    allowed = True if scores is logits else _pick(scores, token) > -jnp.inf
+    return Choice(token, _pick(logits, token) - normaliser, allowed, *top)
+
+
+def record(params: Params, rows: Rows, choice: Choice, timed_out: Any = False) -> Rows:
+    """Appends the choice to each row that is still running, and decides whether that ends it."""
+    output, token = rows.output, choice.token
+    running = output.finish_reason == RUNNING
+    # NaN or infinity among the logits spreads to their log-sum-exp, and from that to every log-probability.
+    finite = jnp.isfinite(choice.logprob)
+    grows = running & choice.allowed & finite & jnp.logical_not(timed_out)
+    lengths = output.lengths + grows
+    penalties = processors.updated(params.sampling, rows.penalties, token, params.generated + output.lengths)
+
+    stopped, tail = jnp.zeros_like(running), None
+    if params.stop_strings is not None:
+        stopped, tail = params.stop_strings.read(rows.tail, token)
+    if params.sampling.stop_ids is not None:
+        is_new = jnp.arange(penalties.history.shape[1]) < lengths[:, None]
+        stopped |= processors.matches(jnp.where(is_new, penalties.history, PAD), params.sampling.stop_ids.ids).any(1)
+    reason = jnp.where(lengths >= params.limit, FinishReason.LENGTH.value, RUNNING)
+    reason = jnp.where(stopped, FinishReason.STOP.value, reason)
+    reason = jnp.where((token[:, None] == params.eos).any(1), FinishReason.EOS.value, reason)
+    reason = jnp.where(choice.allowed, reason, FinishReason.BANNED.value)
+    reason = jnp.where(finite, reason, FinishReason.NOT_FINITE.value)
+    reason = jnp.where(timed_out, FinishReason.TIMED_OUT.value, reason)
+
+    slot = grows[:, None] & (jnp.arange(output.tokens.shape[1]) == output.lengths[:, None])
+
+    def append(buffer: Any, value: Any) -> Any:
+        if buffer is None:
+            return None
+        return jnp.where(slot if buffer.ndim == 2 else slot[..., None], value[:, None], buffer)
+
+    output = Output(
+        tokens=append(output.tokens, token),
+        logprobs=append(output.logprobs, choice.logprob),
+        top_tokens=append(output.top_tokens, choice.top_tokens),
+        top_logprobs=append(output.top_logprobs, choice.top_logprobs),
+        lengths=lengths,
+        finish_reason=jnp.where(running, reason, output.finish_reason),
+    )
+    return Rows(output, token, penalties, tail)
+
+
+def all_but_newest(params: Params, rows: Rows, cache: KVCache) -> KVCache:
+    """Sets the cache's lengths, which is all it takes to undo a step for a row that had ended."""
+    return cache.with_lengths(params.prompt_end + rows.output.lengths - 1)
+
+
+def predict(runner: Runner, params: Params, rows: Rows, cache: KVCache) -> tuple[Predict, Any, KVCache]:
+    """The one place where decoding runs the model."""
+    return runner.decode(rows.token, all_but_newest(params, rows, cache))
+
+
+type Choose = Callable[[Params, Rows, Predict, str], Choice]
+
+
+def step(runner: Runner, params: Params, choose: Choose, state: tuple[Rows, KVCache]) -> tuple[Rows, KVCache]:
+    """One more token for each running row. The array-level loop and the engine both repeat this."""
+    rows, cache = state
+    prediction, timed_out, stepped = predict(runner, params, rows, cache)
+    rows = record(params, rows, choose(params, rows, prediction, runner.backend), timed_out)
+    return rows, stepped.with_lengths(cache.lengths)  # the loop need not maintain what `all_but_newest` derives
+
+
+def repeat_while[State](
+    goes_on: Callable[[State], jax.Array], body: Callable[[State], State], state: State, unroll: int = 1
+) -> State:
+    """A while loop that tests its condition only now and then, for a `body` that is harmless once it is false."""
+    steps = STEPS_PER_CHECK[platform()]
+
+    def block(state: State) -> State:
+        return (
+            body(state) if steps == 1 else jax.lax.fori_loop(0, steps, lambda _, now: body(now), state, unroll=unroll)
+        )
+
+    return jax.lax.while_loop(goes_on, block, state)
+
+
+def run(
+    runner: Runner,
+    params: Params,
+    rows: Rows,
+    cache: KVCache,
+    *,
+    choose: Choose = choose,
+    in_blocks: bool = True,
+    unrolled: bool = True,
+) -> tuple[Rows, KVCache]:
+    """Steps until every row has ended. Without `in_blocks`, it looks for that after every step."""
+    body = functools.partial(step, runner, params, choose)
+
+    def goes_on(state: tuple[Rows, KVCache]) -> jax.Array:
+        return (state[0].output.finish_reason == RUNNING).any()
+
+    if in_blocks:
+        unroll = UNROLLED[platform()] if unrolled and runner.is_persistent else 1
+        rows, cache = repeat_while(goes_on, body, (rows, cache), unroll)
+    else:
+        rows, cache = jax.lax.while_loop(goes_on, body, (rows, cache))
+    return rows, all_but_newest(params, rows, cache)
+
+
+def _pick(array: jax.Array, columns: jax.Array) -> jax.Array:
+    """array[b, columns[b]] for each row b."""
+    return jax.vmap(lambda row, column: jax.lax.dynamic_index_in_dim(row, column, keepdims=False))(array, columns)

@@ -1,0 +1,345 @@
+"""Runs a model against a cache: many tokens at once (prefill), or one a row (a decode step).
+
+This is the one place that chooses between the model's modules and the persistent decode kernel. That kernel restates
+the block and reads a stacked copy of the weights, so it runs only for a model that is stock in every way.
+"""
+
+import dataclasses
+import functools
+import itertools
+import logging
+import operator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike
+
+import pallas_kernels as ops
+from gpt2_jax.cache import KVCache, default_dtype
+from gpt2_jax.devices import platform
+from gpt2_jax.models import Config, Llama, Model, differences, has_adapter, merged, stored
+from gpt2_jax.models.inputs import concrete, token_batch
+from gpt2_jax.quantize import QuantizationConfig
+from pallas_kernels.common.activations import ACTIVATIONS
+from pallas_kernels.common.backend import Preferred, choose
+from pallas_kernels.common.quantized import Int8Matrix
+from pallas_kernels.ops import decode_step as persistent
+
+# A longer prompt is read this many tokens at a time, which bounds the memory for its activations.
+PREFILL_CHUNK = {"cpu": 1024, "accelerator": 4096}
+# The persistent kernel gives a head's keys to one or two blocks. Op by op, a long row's are shared among all.
+_LONGEST_PERSISTENT = 2048
+_WIDEST_PERSISTENT_LLAMA = 1024  # On an H100 the kernel wins at a width of 576, and loses at 2,048.
+_TIMED_OUT = "the persistent decode kernel timed out, since its blocks could not all run at once"
+
+
+class Prediction(NamedTuple):
+    """What the model says of each row's next token. XLA computes only the fields that are used."""
+
+    logits: jax.Array  # [B, vocab_size]
+    normaliser: jax.Array  # [B]: their log-sum-exp
+    best: jax.Array  # [B]: the first id with the largest logit
+    best_logprob: jax.Array  # [B]
+
+    @property
+    def logprobs(self) -> jax.Array:
+        return self.logits - self.normaliser[:, None]
+
+    @classmethod
+    def from_logits(cls, logits: jax.Array) -> "Prediction":
+        normaliser = jax.nn.logsumexp(logits, axis=1)
+        return cls(logits, normaliser, jax.lax.argmax(logits, 1, jnp.int32), logits.max(1) - normaliser)
+
+    @classmethod
+    def from_hidden(cls, model: Model, hidden: jax.Array) -> "Prediction":
+        prediction = cls.from_logits(model.logits(hidden))
+        if isinstance(model.stored_head, Int8Matrix):  # `greedy_token` writes no logits, but it needs floats
+            return prediction
+        vocab_size, backend = model.config.vocab_size, Preferred(model.backend)
+        best, logprob = ops.greedy_token(hidden, model.head, vocab_size=vocab_size, backend=backend)
+        return prediction._replace(best=best, best_logprob=logprob)
+
+
+type Predict = Callable[[], Prediction]  # Calling it runs the head, so a branch of a program can have its own.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Structure:
+    """All of a model but its arrays. Equal ones are the same object, so jit need not compare them on each call."""
+
+    tree: Any
+    config: Config
+    backend: str
+
+
+_structure = functools.lru_cache(maxsize=256)(_Structure)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Runner:
+    """A model as a plain tuple, to pass into jit: flattening an NNX module takes longer than several GPU steps."""
+
+    arrays: tuple[Any, ...]
+    structure: _Structure = dataclasses.field(metadata={"static": True})
+    stack: persistent.Stack | None = None  # the persistent kernel's weights, if that is what decodes
+
+    @classmethod
+    def of(cls, model: Model) -> "Runner":
+        """The model as it is now. It decodes op by op."""
+        return snapshot(model).runner
+
+    @classmethod
+    def for_decoding(cls, model: Model, rows: int, cache: KVCache | None = None, length: int = 0) -> "Runner":
+        """The fastest way to step `rows` rows of up to `length` tokens, with a cache of this one's dtype."""
+        return snapshot(model).for_decoding(rows, length, None if cache is None else cache.dtype)
+
+    @property
+    def model(self) -> Model:
+        return jax.tree.unflatten(self.structure.tree, self.arrays)
+
+    @property
+    def config(self) -> Config:
+        return self.structure.config
+
+    @property
+    def backend(self) -> str:
+        return self.structure.backend
+
+    @property
+    def is_persistent(self) -> bool:
+        return self.stack is not None
+
+    def prefill(
+        self, inputs: jax.Array, cache: KVCache, lengths: jax.Array, *, empty: bool = False, all_logits: bool = False
+    ) -> tuple[jax.Array, KVCache]:
+        """The public `prefill`, without its checks or its jit. `empty` promises an empty cache, which is not read."""
+        model, chunk = self.model, PREFILL_CHUNK[platform()]
+        if inputs.shape[1] > chunk:
+            hidden, cache = _prefill_in_chunks(model, inputs, cache, lengths, chunk)
+        else:
+            hidden, cache = cache.prefill(model, inputs, lengths, empty=empty)
+        if not all_logits:
+            hidden = jnp.take_along_axis(hidden, lengths[:, None, None] - 1, axis=1)
+        valid = (lengths > 0) & (cache.lengths <= cache.max_length)
+        hidden = jnp.where(valid[:, None, None], hidden, jnp.nan)
+        return model.logits(hidden if all_logits else hidden[:, 0]), cache
+
+    def decode(self, token: jax.Array, cache: KVCache) -> tuple[Predict, Any, KVCache]:
+        """The public `decode_step`, without its checks or its jit. If the flag is set, it timed out: all is garbage."""
+        model = self.model
+        if self.stack is None:
+            hidden, cache = cache.decode(model, token)
+            return functools.partial(Prediction.from_hidden, model, hidden), False, cache
+        step = ops.decode_step(
+            *(self.stack, _tables(model), token, cache.keys, cache.values, cache.next_slots()),  # type: ignore[arg-type]
+            vocab_size=model.config.vocab_size,
+            page_table=cache.page_table,
+            window=model.attention_window,
+            epsilon=model.ln_f.epsilon,
+            **_rope(model),
+            backend=model.backend,
+        )
+        prediction = Prediction(step.logits, step.normaliser, step.token, step.logprob)
+        return lambda: prediction, step.timed_out, cache.holding(step.keys, step.values, cache.lengths + 1)
+
+
+def prefill(
+    model: Model,
+    tokens: ArrayLike | None = None,
+    cache: KVCache | None = None,
+    lengths: ArrayLike | None = None,
+    *,
+    inputs_embeds: ArrayLike | None = None,
+    all_logits: bool = False,
+    donate: bool = False,
+) -> tuple[jax.Array, KVCache]:
+    """Appends tokens [B, T], or `inputs_embeds` [B, T, width], right-padded to `lengths`, to the cache.
+
+    Returns the float32 logits [B, vocab_size] after each row's last token, or with `all_logits` [B, T, vocab_size], and
+    the longer cache. With `donate`, the cache is updated in place and the one passed in is gone. Inside a caller's jit
+    nothing can raise, so an id outside the vocabulary or a full cache gives NaN logits for that row. So does a row of
+    no tokens, anywhere.
+    """
+    inputs, lengths = token_batch(model.config, tokens, lengths, inputs_embeds)
+    if not isinstance(cache, KVCache):
+        raise ValueError(f"prefill needs a cache, such as KVCache.create(model, {len(inputs)}), got {cache!r}")
+    cache.check_fits(model, len(inputs), lengths)
+    return _PREFILL[donate](Runner.of(model), inputs, cache, lengths, all_logits=all_logits)
+
+
+def decode_step(model: Model, token: ArrayLike, cache: KVCache, *, donate: bool = False) -> tuple[jax.Array, KVCache]:
+    """Appends one token a row, token [B], to the cache. The rest is as in `prefill`."""
+    ids = np.asarray(token) if concrete(token) else jnp.asarray(token)
+    if ids.ndim != 1:
+        raise ValueError(f"token must have shape [batch], one id for each row, got {ids.shape}")
+    tokens, _ = token_batch(model.config, ids[:, None], None)
+    cache.check_fits(model, len(tokens), 1)
+    # Inside a caller's jit, stacking the parameters for one step would cost more than the persistent kernel saves.
+    if concrete(model.wte, tokens, cache):
+        runner = Runner.for_decoding(model, len(tokens), cache, int(np.max(np.asarray(cache.lengths))))
+    else:
+        runner = Runner.of(model)
+    logits, timed_out, cache = _STEP[donate](runner, tokens[:, 0], cache)
+    if runner.is_persistent and concrete(timed_out) and timed_out:
+        raise timeout_error(model)
+    return logits, cache
+
+
+def timeout_error(model: Model) -> TimeoutError:
+    """For a call that cannot run again, since it may have used up its cache. Later calls go op by op."""
+    snapshot(model).timed_out = True
+    return TimeoutError(f"{_TIMED_OUT}, as on a shared GPU: call again, and this model will decode op by op")
+
+
+def _step(runner: Runner, token: jax.Array, cache: KVCache) -> tuple[jax.Array, Any, KVCache]:
+    predict, timed_out, cache = runner.decode(token, cache)
+    return jnp.where(timed_out, jnp.nan, predict().logits), timed_out, cache
+
+
+_jit_prefill = functools.partial(jax.jit, Runner.prefill, static_argnames="all_logits")
+_PREFILL = {False: _jit_prefill(), True: _jit_prefill(donate_argnames="cache")}
+_STEP = {False: jax.jit(_step), True: jax.jit(_step, donate_argnames="cache")}
+
+
+def _prefill_in_chunks(
+    model: Model, inputs: jax.Array, cache: KVCache, lengths: jax.Array, chunk: int
+) -> tuple[jax.Array, KVCache]:
+    def read(cache: KVCache, part: tuple[jax.Array, jax.Array]) -> tuple[KVCache, jax.Array]:
+        return cache.prefill(model, part[0], jnp.clip(lengths - part[1], 0, chunk))[::-1]
+
+    batch, width, *rest = inputs.shape
+    padded = jnp.pad(inputs, [(0, 0), (0, -width % chunk), *[(0, 0)] * len(rest)])
+    parts = padded.reshape(batch, -1, chunk, *rest).swapaxes(0, 1)
+    cache, hidden = jax.lax.scan(read, cache, (parts, jnp.arange(0, width, chunk)))
+    return hidden.swapaxes(0, 1).reshape(batch, padded.shape[1], -1)[:, :width], cache
+
+
+def _block(model: Any) -> persistent.Block:
+    """A stock model's block, as the persistent kernel is told of it."""
+    config, is_llama = model.config, isinstance(model, Llama)
+    (activation,) = (name for name, function in ACTIVATIONS.items() if function is model.h[0].mlp.activation)
+    sizes = config.hidden_size, config.num_key_value_heads * config.head_dim, config.intermediate_size
+    return persistent.Block(*sizes, activation, gated=is_llama, rms_norm=is_llama)
+
+
+def _tables(model: Any) -> persistent.Tables:
+    return persistent.Tables(stored(model.wte), stored(getattr(model, "wpe", None)), model.stored_head)
+
+
+def _rope(model: Model) -> dict[str, Any]:
+    if not isinstance(model, Llama):
+        return {}
+    rope = model.config.rope_parameters
+    return {"inverse_frequencies": rope.inverse_frequencies(model.config.head_dim), "rope_scale": rope.scale}
+
+
+@jax.jit
+def _stacked(runner: Runner) -> persistent.Stack:
+    def affine(norm: Any) -> tuple[jax.Array, jax.Array | None]:
+        return stored((norm.weight, getattr(norm, "bias", None)))
+
+    def layer(block: Any) -> persistent.Layer:
+        attn, mlp = block.attn, block.mlp
+        first_half = affine(block.ln_1), attn.c_attn.arrays, attn.c_proj.arrays
+        return persistent.Layer(*first_half, affine(block.ln_2), mlp.c_fc.arrays, mlp.c_proj.arrays)
+
+    model = runner.model
+    layers, scales = [layer(block) for block in model.h], [block.attn.scale for block in model.h]
+    head = model.stored_head if isinstance(model.stored_head, Int8Matrix) else None
+    return persistent.stack(_block(model), layers, affine(model.ln_f), scales, head)
+
+
+class Snapshot:
+    """A model as it was at one moment, and what has been worked out from it."""
+
+    def __init__(self, model: Model, timed_out: bool) -> None:
+        nodes = list(_mutable_nodes(model))
+        self._variables = [node for node in nodes if isinstance(node, nnx.Variable)]
+        self._containers = [node for node in nodes if not isinstance(node, nnx.Variable)]
+        self._contents, self.timed_out = self._contents_now(), timed_out
+        self._is_mutable = any(isinstance(array, np.ndarray) for array in jax.tree.leaves(model))  # JAX's never change
+        if has_adapter(model) and concrete(model) and not QuantizationConfig.of(model):
+            with jax.ensure_compile_time_eval():  # Merged once, an adapter costs a step nothing.
+                model = merged(model)
+        arrays, tree = jax.tree.flatten(model)
+        self.runner = Runner(tuple(arrays), _structure(tree, model.config, model.backend))
+        self._persistent: Runner | None = None
+        self._obstacles: dict[tuple[int, np.dtype | None], str | None] = {}
+
+    def is_current(self) -> bool:
+        """Whether the model's attributes are still the very same objects."""
+        now = self._contents_now()
+        return not self._is_mutable and len(now) == len(self._contents) and all(map(operator.is_, now, self._contents))
+
+    def for_decoding(self, rows: int, length: int, cache_dtype: np.dtype | None = None) -> Runner:
+        if (rows, cache_dtype) not in self._obstacles:
+            self._obstacles[rows, cache_dtype] = _obstacle(self.runner.model, rows, cache_dtype)
+        obstacle = _TIMED_OUT if self.timed_out else self._obstacles[rows, cache_dtype]
+        if obstacle is None and length > _LONGEST_PERSISTENT:
+            obstacle = f"op by op is faster for rows of over {_LONGEST_PERSISTENT:,} tokens"
+        if choose("decode_step", Preferred(self.runner.backend), unsupported=obstacle).is_reference:
+            return self.runner
+        runner = self._persistent or dataclasses.replace(self.runner, stack=_stacked(self.runner))
+        if concrete(runner.stack):  # Inside jit, copying the weights is part of the program.
+            self._persistent = runner
+        return runner
+
+    def give_up_persistent(self) -> None:
+        """After a timeout, for work that will now be done again."""
+        self.timed_out, self._persistent = True, None
+        logging.getLogger("gpt2_jax").warning("%s: decoding op by op from now on, which is slower", _TIMED_OUT)
+
+    def _contents_now(self) -> list[Any]:
+        held = [*itertools.chain.from_iterable(self._containers)]
+        return [*held, *map(type, held), *map(nnx.Variable.get_raw_value, self._variables)]
+
+
+_snapshots = weakref.WeakKeyDictionary[Model, Snapshot]()
+
+
+def snapshot(model: Model) -> Snapshot:
+    """The same object for as long as the model stays unchanged, which takes microseconds to check."""
+    if (last := _snapshots.get(model)) is None or not last.is_current():
+        last = _snapshots[model] = Snapshot(model, last is not None and last.timed_out)
+    return last
+
+
+def _mutable_nodes(node: Any) -> Iterator[nnx.Variable | Iterable[Any]]:
+    """Each variable in a pytree, and a live view of what each module, dict and list in it holds."""
+    if isinstance(node, nnx.Variable):
+        yield node
+    elif not jax.tree_util.all_leaves([node]):
+        yield (
+            node
+            if isinstance(node, list)
+            else (node if isinstance(node, dict) else getattr(node, "__dict__", {})).values()
+        )
+        for child in jax.tree_util.flatten_one_level(node)[0]:
+            yield from _mutable_nodes(child)
+
+
+def _obstacle(model: Model, rows: int, cache_dtype: np.dtype | None) -> str | None:
+    config, cache_dtype = model.config, default_dtype(model) if cache_dtype is None else cache_dtype
+    if changes := differences(model):
+        return f"the persistent kernel runs only a stock model, but {changes[0]}"
+    if config.num_attention_heads * config.head_dim != config.hidden_size:
+        return "the persistent kernel needs heads that together are as wide as the model"
+    if isinstance(model, Llama):
+        if model.config.model_type == "qwen3":
+            return "the persistent kernel has no norms on queries and keys"
+        if model.config.model_type == "glm" or model.config.rope_parameters.partial_rotary_factor != 1:
+            return "the persistent kernel rotates only a whole head, by its halves"
+        if config.hidden_size > _WIDEST_PERSISTENT_LLAMA:
+            return f"op by op is faster for a Llama over {_WIDEST_PERSISTENT_LLAMA:,} wide"
+    if cache_dtype != model.dtype:
+        return f"the persistent kernel needs a {model.dtype.name} cache, not {cache_dtype.name}"
+    tables = jax.eval_shape(_tables, model)
+    if not isinstance(tables.head, Int8Matrix) and len({table.dtype for table in jax.tree.leaves(tables)}) > 1:
+        return "the persistent kernel needs its embeddings in one dtype"
+    return persistent.unsupported(_block(model), tables, rows, config.head_dim, 0, model.dtype)

@@ -1,0 +1,1 @@
+"""What the ops share: the choice of back end, dispatch, launching, rings, inline PTX and activations."""

@@ -1,0 +1,1 @@
+"""The dense layer, with its bias, activation and residual fused."""

@@ -1,0 +1,1 @@
+"""Causal attention of whole pages of queries to a paged cache."""

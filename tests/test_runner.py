@@ -1,0 +1,133 @@
+"""How the model feeds the persistent kernel. tests/parity holds the kernel itself to its reference."""
+
+import gc
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import gpt2_jax
+from gpt2_jax import FinishReason, KVCache, LanguageModel, runner
+from gpt2_jax.models.rope import RopeConfig
+from gpt2_jax.runner import Runner
+from gpt2_jax.tokenization import byte_tokenizer
+from pallas_kernels.common.backend import Choice
+from tests.models import tiny_model
+from tests.parity.rule import KERNELS, needs_attention, needs_pallas
+
+pytestmark = needs_pallas
+
+SMALL = dict(n_layer=1, n_head=1, n_embd=64, dtype="float16")
+YARN = RopeConfig(rope_type="yarn", factor=4.0, original_max_position_embeddings=24)
+
+
+def stack_for(model, rows, cache):
+    return Runner.for_decoding(model, rows, cache).stack
+
+
+def test_parameters_are_stacked_once_and_never_stale():
+    model = tiny_model(backend=KERNELS, **SMALL)
+    first = stack_for(model, 1, None)
+    assert stack_for(model, 8, None) is first
+
+    model.h[0].mlp.c_fc.bias[...] += 1
+    assert (stack_for(model, 1, None).biases - first.biases).sum() == pytest.approx(256)
+    doubled = jax.tree.map(lambda array: array * 2, model)
+    np.testing.assert_array_equal(stack_for(doubled, 1, None).matrices, first.matrices * 2)
+
+
+def test_the_copy_goes_with_its_model():
+    model = tiny_model(backend=KERNELS, **SMALL)
+    copy = weakref.ref(stack_for(model, 1, None).matrices)
+    assert copy() is not None
+    del model
+    gc.collect()
+    assert copy() is None
+
+
+def test_other_models_and_batches_go_op_by_op():
+    model = tiny_model(backend=KERNELS, **SMALL)
+    assert stack_for(model, 256, None) is None
+    assert stack_for(model, 1, KVCache.create(model, 1, dtype="bfloat16")) is None
+    assert Runner.for_decoding(model, 1, length=100_000).stack is None
+    for config in (dict(model_type="qwen3"), dict(model_type="glm"), dict(head_dim=128)):
+        assert stack_for(tiny_model("llama", backend=KERNELS, **config, **SMALL), 1, None) is None
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        dict(n_inner=80, activation_function="gelu"),
+        dict(family="llama", intermediate_size=200, attention_bias=True, mlp_bias=True, tie_word_embeddings=False),
+        dict(family="llama", model_type="mistral", sliding_window=3, rope_parameters=YARN),
+    ],
+    ids=["gpt2", "llama", "mistral"],
+)
+def test_the_kernels_description_of_a_model_is_that_model(monkeypatch, config):
+    """By the kernel's reference, and in float32, where the least difference shows."""
+    monkeypatch.setattr(runner, "choose", lambda op, *_, **__: Choice(op, "pallas", ""))
+    model, tokens = tiny_model(**config), np.arange(5, 17).reshape(2, 6)
+    _, cache = gpt2_jax.prefill(model, tokens[:, :-1], KVCache.create(model, 2, 8))
+    assert stack_for(model, 2, cache) is not None
+    logits, _ = gpt2_jax.decode_step(model, tokens[:, -1], cache)
+    np.testing.assert_allclose(logits, jax.jit(type(model).__call__)(model, tokens)[:, -1], atol=1e-4)
+
+
+@needs_attention
+@pytest.mark.parametrize("options", [{}, {"repetition_penalty": 5.0, "top_k": 1}], ids=["greedy", "rules"])
+@pytest.mark.slow
+def test_generate_gives_the_references_tokens(options):
+    got, expected = (
+        gpt2_jax.generate(
+            tiny_model(backend=backend, **SMALL),
+            np.array([[5, 6, 7]]),
+            max_new_tokens=4,
+            sampling=gpt2_jax.Sampling(eos_token_id=(), **options),
+            key=jax.random.key(0),
+        )
+        for backend in (KERNELS, "reference")
+    )
+    np.testing.assert_array_equal(got.tokens, expected.tokens)
+    np.testing.assert_allclose(got.logprobs, expected.logprobs, atol=0.02)
+
+
+@pytest.fixture
+def times_out(monkeypatch):
+    """Makes models whose persistent kernel, which its reference stands in for, gives up from the fifth position on."""
+
+    def choose(op, backend, unsupported):
+        return Choice(op, "reference" if unsupported else "pallas", "")
+
+    def give_up(*arguments, **options):
+        step, late = decode_step(*arguments, **options), arguments[-1][0] >= 4
+        return step._replace(timed_out=late, token=jnp.where(late, 0, step.token))
+
+    decode_step = runner.ops.decode_step
+    monkeypatch.setattr(runner, "choose", choose)
+    monkeypatch.setattr(runner.ops, "decode_step", give_up)
+    return lambda: tiny_model(seed=1, vocab_size=256, **SMALL)
+
+
+def test_a_timeout_is_an_error_or_inside_jit_a_finish_reason(times_out):
+    prompt = np.array([[5, 6, 7, 8]])
+    for call in (
+        lambda model: gpt2_jax.generate(model, prompt, max_new_tokens=3),
+        lambda model: gpt2_jax.beam_search(model, prompt, max_new_tokens=3, num_beams=2),
+        lambda model: gpt2_jax.decode_step(model, [5], KVCache.create(model, 1).with_lengths(jnp.array([4]))),
+    ):
+        with pytest.raises(TimeoutError, match="blocks could not all run at once"):
+            call(model := times_out())
+        assert stack_for(model, 1, None) is None
+    out = jax.jit(lambda model: gpt2_jax.generate(model, prompt, max_new_tokens=3))(times_out())
+    assert (out.finish_reason[0], out.lengths[0]) == (FinishReason.TIMED_OUT, 1)
+
+
+def test_after_a_timeout_the_text_api_goes_on_op_by_op(times_out, caplog):
+    options = dict(max_new_tokens=9, eos_token_id=(), repetition_penalty=2.0)
+    lm, streamed = (LanguageModel(times_out(), byte_tokenizer()) for _ in range(2))
+    first, pieces = lm.generate("a", **options), streamed.stream("a", **options)
+    assert "".join(pieces) == first.text
+    assert pieces.completion.tokens == first.tokens == lm.generate("a", **options).tokens
+    assert (len(first.tokens), caplog.text.count("decoding op by op from now on")) == (9, 2)
