@@ -181,5 +181,5 @@ def pack_prefill(prefill: list[tuple[Sequence, int]], rows: int, pages: int, pag
     for row, (sequence, start) in zip(packed, prefill, strict=False):
         ids = sequence.ids[start : min(start + page_size, len(sequence.ids) - 1)]
         table = sequence.pages[: start // page_size + 1]
-        row[: 2 + len(ids)], row[2 + page_size :][: len(table)] = (start, len(ids), *ids), table
+        row[0], row[1], row[2 : 2 + len(ids)], row[2 + page_size :][: len(table)] = start, len(ids), ids, table
     return packed

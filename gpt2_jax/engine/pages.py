@@ -2,14 +2,14 @@
 
 import collections
 import hashlib
-import struct
+from array import array
 
 SCRATCH = 0  # The page that padding reads and writes. No sequence gets it.
 
 
-def page_hash(previous: bytes, ids: list[int]) -> bytes:
+def page_hash(previous: bytes, ids: array[int]) -> bytes:
     """Names a full page by every token up to its end, given the hash of the page before it."""
-    return hashlib.blake2b(previous + struct.pack(f"{len(ids)}i", *ids), digest_size=16).digest()
+    return hashlib.sha256(previous + ids.tobytes()).digest()
 
 
 class PageAllocator:

@@ -1,8 +1,10 @@
 """A call's prompts and options, checked and turned into ids before anything runs."""
 
+import contextlib
 import dataclasses
 import secrets
 import weakref
+from array import array
 from collections import abc
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Unpack
@@ -13,6 +15,7 @@ import numpy as np
 from gpt2_jax.checks import check_integer, check_ordered
 from gpt2_jax.engine.executor import Source
 from gpt2_jax.engine.options import Options, Settings, with_defaults
+from gpt2_jax.engine.sequence import id_array
 from gpt2_jax.generation.arrays import check_room
 from gpt2_jax.generation.sampling import NUMBERS
 from gpt2_jax.models import Config
@@ -56,7 +59,7 @@ class PromptError(ValueError):
 
 
 class CheckedRequest(NamedTuple):
-    ids: np.ndarray
+    ids: array[int]
     limit: int  # the most new tokens
     settings: Settings
     seed: tuple[int, int]  # and the number to fold into it. With a seed of its own, a prompt draws as it would alone.
@@ -138,21 +141,24 @@ class Call:
             self._shared_settings = settings
         return settings
 
-    def _encode(self, prompt: str | Ids, name: str) -> np.ndarray:
+    def _encode(self, prompt: str | Ids, name: str) -> array[int]:
         """An empty prompt is the BOS token. Ids are taken as they are."""
         config = self._config
         if isinstance(prompt, str):
-            ids = np.array(self._tokenizer.encode_prompt(checked_prompt(prompt, name)) if prompt else [], np.int32)
+            ids: abc.Sequence[int] = self._tokenizer.encode_prompt(checked_prompt(prompt, name)) if prompt else []
         elif not _is_list(prompt) or not (is_ids(prompt) or len(prompt) == 0):
             raise ValueError(f"{name} must be a str or a list of ids, got {type(prompt).__name__}")
         else:
-            ids = np.asarray(prompt)
-        if not ids.size and config.bos_token_id is None:
-            raise ValueError(f"{name} is empty, and this model has no BOS token to start from: give it some text")
-        if ids.size and not 0 <= ids.min() <= ids.max() < config.vocab_size:
-            bad = ids.min() if ids.min() < 0 else ids.max()
-            raise ValueError(f"{name} holds the token id {bad}, but ids run from 0 to {config.vocab_size - 1}")
-        return ids.astype(np.int32) if ids.size else np.array([config.bos_token_id], np.int32)
+            ids = prompt.tolist() if isinstance(prompt, np.ndarray | jax.Array) else prompt
+        if not ids:
+            if config.bos_token_id is None:
+                raise ValueError(f"{name} is empty, and this model has no BOS token to start from: give it some text")
+            return id_array([config.bos_token_id])
+        with contextlib.suppress(OverflowError):  # An id is negative, or has over 32 bits.
+            if np.asarray(packed := id_array(ids)).max() < config.vocab_size:
+                return packed
+        bad = min(ids) if min(ids) < 0 else max(ids)
+        raise ValueError(f"{name} holds the token id {bad}, but ids run from 0 to {config.vocab_size - 1}")
 
 
 class _Lengths(NamedTuple):
@@ -178,11 +184,11 @@ class _Lengths(NamedTuple):
             new, total = check_integer("max_new_tokens", new, 1), None if is_given else most
         return cls(config, cache_tokens, new, total, truncate is not None)
 
-    def fit(self, ids: np.ndarray, kept: int, name: str) -> tuple[np.ndarray, int]:
+    def fit(self, ids: array[int], kept: int, name: str) -> tuple[array[int], int]:
         """The ids, and the most new tokens after them. Truncating leaves the first `kept`, which are the BOS."""
         room = self.total - 1 if self.total else min(self.config.max_position_embeddings, self.cache_tokens) - self.new
         if self.truncates and len(ids) > room > kept:
-            ids = np.concatenate([ids[:kept], ids[kept - room :]])
+            ids = ids[:kept] + ids[kept - room :]
         limit = min(self.new, self.total - len(ids)) if self.total else self.new
         check_room(self.config, len(ids), max(limit, 1), name)
         if len(ids) + max(limit, 1) > self.cache_tokens:

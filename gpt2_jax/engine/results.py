@@ -97,7 +97,7 @@ def sequences_of(request: CheckedRequest, mesh: Mesh | None) -> list[Sequence]:
         raise ValueError("json_schema, regex and choices cannot be combined with mesh=: drop one of them")
     return [
         Sequence(
-            request.ids.tolist(),
+            request.ids[:],
             request.limit,
             settings,
             (*request.seed, sample),

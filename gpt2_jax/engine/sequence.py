@@ -1,12 +1,18 @@
 """One completion in the making. Plain Python."""
 
 import dataclasses
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from gpt2_jax.engine.grammar import Matcher
     from gpt2_jax.engine.options import Settings
+
+
+def id_array(ids: Iterable[int]) -> array[int]:
+    """Unlike a list, it can be copied, hashed and freed without a look at each id, while the GPU would wait."""
+    return array("I", ids)
 
 
 class Progress(NamedTuple):
@@ -20,7 +26,7 @@ class Progress(NamedTuple):
 class Sequence:
     """Only the engine's thread changes it. Its lists of results only grow, so others may read up to `progress`."""
 
-    ids: list[int]  # the prompt, and then the new tokens
+    ids: array[int]  # the prompt, and then the new tokens
     limit: int  # the most new tokens
     settings: "Settings"
     seed: tuple[int, int, int] = (0, 0, 0)  # the call's seed, the prompt's number and the sample's
@@ -55,7 +61,7 @@ class Sequence:
     def extend(self, tokens: list[int], logprobs: list[float], top: list[dict[int, float]]) -> str | Exception | None:
         """Appends the tokens, up to the first that ends it. Returns the outcome, if one does."""
         kept, reason = self._until_stop(tokens)
-        self.ids += tokens[:kept]
+        self.ids.fromlist(tokens[:kept])
         self.logprobs += logprobs[:kept]
         self.top_logprobs += top[:kept]
         outcome = reason or (self.matcher.advance(tokens) if self.matcher else None)
@@ -70,7 +76,7 @@ class Sequence:
         """The device ends a row at EOS, so that can only be last. Other stops are found here, a few steps late."""
         settings, ends = self.settings, bool(tokens) and tokens[-1] in self.settings.eos
         if settings.stop_strings or settings.stop_ids:
-            new = self.ids[len(self.ids) - min(self.generated, settings.longest_stop) :]
+            new = self.ids[len(self.ids) - min(self.generated, settings.longest_stop) :].tolist()
             for count, token in enumerate(tokens[: len(tokens) - ends], 1):
                 new.append(token)
                 self.tail = self.tail[-settings.longest_stop :] + settings.spell(token)

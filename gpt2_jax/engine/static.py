@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from gpt2_jax import devices
 from gpt2_jax.cache import bytes_per_token
 from gpt2_jax.engine.executor import Source
-from gpt2_jax.engine.sequence import Sequence, as_dicts
+from gpt2_jax.engine.sequence import Sequence, as_dicts, id_array
 from gpt2_jax.generation import program
 from gpt2_jax.generation.sampling import NUMBERS, Sampling, pack_newest_first
 from gpt2_jax.generation.stops import FinishReason, Spelling, StopStrings, spell
@@ -54,7 +54,7 @@ def run(source: Source, batch: list[Sequence], mesh: Mesh | None) -> list[list[S
     rows = count * power_of_two(-(-len(batch) // count))
     padded = [*batch, *[dataclasses.replace(batch[0], limit=0)] * (rows - len(batch))]
     inputs = program.Inputs(
-        tokens=np.array([one.ids + [0] * (width - len(one.ids)) for one in padded], np.int32),
+        tokens=np.array([one.ids.tolist() + [0] * (width - len(one.ids)) for one in padded], np.int32),
         lengths=np.array([len(one.ids) for one in padded], np.int32),
         limit=np.array([one.limit for one in padded], np.int32),
         seeds=np.array([(*divmod(one.seed[0], 2**32), *one.seed[1:]) for one in padded], np.uint32),
@@ -79,7 +79,7 @@ def run(source: Source, batch: list[Sequence], mesh: Mesh | None) -> list[list[S
     def finished(sequence: Sequence, row: int) -> Sequence:
         new, reason = (row, slice(out.lengths[row])), FinishReason(out.finish_reason[row])
         copy = dataclasses.replace(
-            sequence, ids=sequence.ids + out.tokens[new].tolist(), logprobs=out.logprobs[new].tolist()
+            sequence, ids=sequence.ids + id_array(out.tokens[new]), logprobs=out.logprobs[new].tolist()
         )
         copy.top_logprobs = as_dicts(out.top_tokens[new], out.top_logprobs[new]) if sampling.top_logprobs else []
         copy.publish(not_finite(runner.model) if reason == FinishReason.NOT_FINITE else reason.name.lower())

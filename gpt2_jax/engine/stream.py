@@ -53,7 +53,7 @@ class Detokenizer:
     def completion(self) -> Completion:
         sequence, count = self._sequence, self.count
         top = sequence.top_logprobs[:count] if sequence.settings.sampling.top_logprobs else None
-        tokens = sequence.ids[self._start : self._start + count]
+        tokens = sequence.ids[self._start : self._start + count].tolist()
         return Completion("".join(self._pieces), tokens, sequence.logprobs[:count], self.reason, top)
 
     def _before_stop(self, data: bytes) -> int:

@@ -107,7 +107,10 @@ class _Reader:
         if isinstance(progress.outcome, BaseException):
             raise progress.outcome
         new, text = slice(self._detokenizer.count, progress.generated), self._detokenizer.read(progress)
-        tokens, top = sequence.ids[self._start + new.start : self._start + new.stop], sequence.top_logprobs[new]
+        tokens, top = (
+            sequence.ids[self._start + new.start : self._start + new.stop].tolist(),
+            sequence.top_logprobs[new],
+        )
         return self._index, Completion(text, tokens, sequence.logprobs[new], progress.outcome, top)
 
 

@@ -8,7 +8,7 @@ import zlib
 import pytest
 
 from gpt2_jax.engine.scheduler import Scheduler
-from gpt2_jax.engine.sequence import Sequence
+from gpt2_jax.engine.sequence import Sequence, id_array
 
 PAGE, EOS = 4, 0
 SETTINGS = types.SimpleNamespace(eos=(EOS,), stop_strings=(), stop_ids=[[1, 2]], longest_stop=2, spell=lambda id: b"")
@@ -64,7 +64,7 @@ def test_each_sequence_gets_what_it_gets_alone(seed):
     scheduler.pages.grow(rng.choice([10, 12, 100]))  # The longest sequence needs 10.
     stems = [[rng.randrange(1, 13) for _ in range(20)] for _ in range(2)]
     prompts = [[*rng.choice(stems)[: rng.randint(0, 20)], rng.randrange(13)] for _ in range(30)]
-    sequences = [Sequence(list(prompt), rng.randint(1, 19), SETTINGS) for prompt in prompts]
+    sequences = [Sequence(id_array(prompt), rng.randint(1, 19), SETTINGS) for prompt in prompts]
     coming, cancelled = sequences[::-1], set()
 
     for _ in range(3000):  # None may starve.
@@ -93,7 +93,7 @@ def test_each_sequence_gets_what_it_gets_alone(seed):
     assert scheduler.pages.free == scheduler.pages.count
     for prompt, sequence in zip(prompts, sequences, strict=True):
         expected = alone(prompt, sequence.limit)
-        assert sequence.ids == (expected[: len(sequence.ids)] if sequence in cancelled else expected)
+        assert sequence.ids.tolist() == (expected[: len(sequence.ids)] if sequence in cancelled else expected)
 
 
 def test_a_prefix_is_read_once_and_the_least_recently_used_goes_first():
@@ -101,7 +101,7 @@ def test_a_prefix_is_read_once_and_the_least_recently_used_goes_first():
     scheduler.pages.grow(6)
 
     def pages_read(*prompts):
-        sequences = [Sequence(list(prompt), 1, SETTINGS) for prompt in prompts]
+        sequences = [Sequence(id_array(prompt), 1, SETTINGS) for prompt in prompts]
         for sequence in sequences:
             scheduler.add(sequence)
         plan = scheduler.schedule(1, 100)
