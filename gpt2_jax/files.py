@@ -1,4 +1,4 @@
-"""Reading a model's files, with errors that name the file."""
+"""Reading a file, with errors that name it, and keeping other writers away from one."""
 
 import contextlib
 import json
@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -31,3 +33,19 @@ def reading(path: Path | str) -> Iterator[None]:
         raise ValueError(f"cannot load {path}: it has no {error}") from None
     except (ValueError, TypeError, AttributeError, RecursionError, re.error) as error:
         raise ValueError(f"cannot load {path}: {error}") from None
+
+
+@contextlib.contextmanager
+def locked(path: Path, if_taken: Exception) -> Iterator[None]:
+    """Holds the lock file `path`, and then removes it. The system drops the lock of a process that is killed."""
+    lock = filelock.FileLock(path)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise if_taken from None
+    try:
+        yield
+    finally:
+        # Unlinked while still held: filelock turns down a lock that it wins on a file with no name.
+        path.unlink(missing_ok=True)
+        lock.release()

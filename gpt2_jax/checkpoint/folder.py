@@ -12,10 +12,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import filelock
-
 from gpt2_jax.checkpoint.sources import Folder
-from gpt2_jax.files import read_json, reading
+from gpt2_jax.files import locked, read_json, reading
 from gpt2_jax.tokenization import TOKENIZER_FILES
 
 CONFIG, GENERATION_CONFIG, CARD = "config.json", "generation_config.json", "README.md"
@@ -129,7 +127,7 @@ def _resolved(folder: str | os.PathLike[str]) -> Path:
 def writing_lock(folder: str | os.PathLike[str]) -> Iterator[None]:
     """Makes the folder, and keeps other writers out of it. The thread that holds the lock may take it again.
 
-    The system drops the lock of a process that is killed. A folder made here that stays empty is removed.
+    A folder made here that stays empty is removed.
 
     Raises:
       WouldOverwriteError: at once, if another process or thread is writing there.
@@ -140,21 +138,15 @@ def writing_lock(folder: str | os.PathLike[str]) -> Iterator[None]:
         return
     made = list(itertools.takewhile(lambda part: not part.exists(), (path, *path.parents)))
     path.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(path / _LOCK)
+    taken = WouldOverwriteError(
+        f"another run or save is writing to {path}: wait for it to end, or choose another folder"
+    )
     try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise WouldOverwriteError(
-            f"another run or save is writing to {path}: wait for it to end, or choose another folder"
-        ) from None
-    try:
-        _held.add(holder)
-        yield
+        with locked(path / _LOCK, taken):
+            _held.add(holder)
+            yield
     finally:
         _held.discard(holder)
-        # Unlinked while still held: filelock turns down a lock that it wins on a file with no name.
-        (path / _LOCK).unlink(missing_ok=True)
-        lock.release()
         with contextlib.suppress(OSError):
             for part in made:
                 part.rmdir()

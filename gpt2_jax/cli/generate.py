@@ -71,7 +71,7 @@ def _generate_rows(
     earlier = resume.Run.behind(out) if out and resumes else None
     rows = RowGenerator(models.load(loading), prompts, field, options, earlier.seed if earlier else None)
     with _reporting_speed() as token_counts:
-        rows.run(out, resumes)
+        rows.run(out, resumes, overwrite)
         token_counts.append(rows.tokens)
     if rows.failures:
         raise ValueError(f"{rows.failures:,} of the rows failed")

@@ -42,13 +42,13 @@ class RowGenerator:
         self._lines = array.array("I")  # for each row of a file, the lines that it has yet to get
         self.tokens = self.failures = 0
 
-    def run(self, out: Path | None, resumes: bool) -> None:
+    def run(self, out: Path | None, resumes: bool, overwrite: bool) -> None:
         digest = self._check_file() if resume.can_be_read_again(self._prompts) else None
         if out is None:
             self._print_in_order()
             return
         run = digest and resume.Run.of(self._lm, digest, self._options, self._seed)
-        with resume.opened(out, run or None, resumes, self._names()["index"], self._lines) as file:
+        with resume.opened(out, run or None, resumes, overwrite, self._names()["index"], self._lines) as file:
             for _, lines in self._finished():
                 file.write(lines.encode())
                 file.flush()

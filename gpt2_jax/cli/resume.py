@@ -14,13 +14,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-import filelock
 import jax
 import jax.numpy as jnp
 
 from gpt2_jax.cli import tables
 from gpt2_jax.data.text import STDIN, at_line
-from gpt2_jax.files import read_json, reading
+from gpt2_jax.files import locked, read_json, reading
 from gpt2_jax.language_model import LanguageModel
 
 _START_AGAIN = "or start again with --overwrite"
@@ -77,20 +76,33 @@ def check_out(out: Path, prompts: Path, resumes: bool, overwrite: bool) -> None:
     with contextlib.suppress(OSError):  # Either may not be a file.
         if prompts == STDIN and os.path.samestat(os.fstat(sys.stdin.fileno()), out.stat()):
             raise ValueError("--out is the input: name another file")
-    if out.exists() and not (resumes or overwrite):
+    _check_free(out, resumes or overwrite)
+
+
+def _check_free(out: Path, may_exist: bool) -> None:
+    if out.exists() and not may_exist:
         raise FileExistsError(f"{out} exists: finish it with --resume, replace it with --overwrite, or name another")
+    if os.path.lexists(record := _record_of(out)) and not _is_a_record(record):
+        raise FileExistsError(f"{record} is in the way, and is not from a run: move it, or name another --out")
+
+
+def _is_a_record(path: Path) -> bool:
+    with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
+        return path.is_file() and (
+            not path.stat().st_size or bool(Run(**read_json(path)))
+        )  # A kill can leave it empty.
+    return False
 
 
 @contextlib.contextmanager
-def opened(out: Path, run: Run | None, resumes: bool, index_field: str, lines: array.array) -> Iterator[BinaryIO]:
+def opened(
+    out: Path, run: Run | None, resumes: bool, overwrite: bool, index_field: str, lines: array.array
+) -> Iterator[BinaryIO]:
     """`out`, ready to append to. `lines` has each row's number of lines, and becomes 0 for those that are done."""
-    lock, record = filelock.FileLock(out.with_name(f"{out.name}.lock")), _record_of(out)
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise ValueError(f"another run is writing to {out}: wait for it to end, or name another file") from None
-    with contextlib.ExitStack() as stack:
-        stack.callback(lock.release)
+    taken = ValueError(f"another run is writing to {out}: wait for it to end, or name another file")
+    lock, record = out.with_name(f".{out.name}.gpt2-jax.lock"), _record_of(out)
+    with locked(lock, taken), contextlib.ExitStack() as stack:
+        _check_free(out, resumes or overwrite)  # again, since another run may have come and gone while the model loaded
         file: BinaryIO
         if run and resumes and (earlier := Run.behind(out)):
             run.check_same(earlier, out)

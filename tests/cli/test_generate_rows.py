@@ -85,13 +85,28 @@ def test_a_run_cut_anywhere_resumes_to_the_same_lines(cli, prompts, out, monkeyp
     assert cli(*command).err.startswith("0 tokens")
 
 
+def test_the_users_own_files_beside_the_output_stay(cli, lm, prompts, out, monkeypatch):
+    command, record = (*SAMPLE, "--prompts", prompts, "--out", out), out.with_name("out.jsonl.run")
+    record.write_text('{"model": "mine"}')
+    for flags in [], ["--overwrite"], ["--resume"]:
+        assert "out.jsonl.run is in the way" in cli(*command, *flags).error
+    assert record.read_text() == '{"model": "mine"}'
+    record.unlink()
+
+    monkeypatch.setattr("gpt2_jax.cli.models.load", lambda _: (out.write_text("written meanwhile"), lm)[1])
+    assert "out.jsonl exists" in cli(*command).error
+    assert out.read_text() == "written meanwhile"
+    assert cli(*command, "--overwrite").status == 0
+    assert {*out.parent.iterdir()} == {prompts, out, record}
+
+
 def test_another_run_is_not_resumed_and_nothing_is_replaced_unasked(cli, lm, prompts, out, monkeypatch):
     command = *SAMPLE, "--prompts", prompts, "--out", out
     cli(*command)
     written, text = out.read_bytes(), prompts.read_text()
     assert "--resume" in cli(*command).error
     assert "another --seed, --top-k" in cli(*command, "--resume", "--top-k", 3, "--seed", 1).error
-    with filelock.FileLock(f"{out}.lock"):
+    with filelock.FileLock(out.with_name(".out.jsonl.gpt2-jax.lock")):
         assert "another run is writing" in cli(*command, "--overwrite").error
     with monkeypatch.context() as patch:
         other = jax.tree.map(lambda array: array, lm.model)
