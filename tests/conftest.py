@@ -49,6 +49,14 @@ def quick_interpreter():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_data_home(tmp_path_factory):
+    """Saving an adapter notes there where its base is."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def golden():
     """What transformers computes in float32 with openai-community/gpt2."""

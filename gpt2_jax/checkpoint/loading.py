@@ -134,7 +134,7 @@ def _base_of(adapter: Folder, fields: Mapping[str, Any]) -> Folder:
     if not (name := fields.get("base_model_name_or_path")) or not isinstance(name, str):
         raise FileNotFoundError(f"{adapter.name} is an adapter that does not name its base model: {remedy}")
     try:
-        for path in (adapter.path / name, Path(name)):
+        for path in (adapter.path / name, sources.resolve_alias(name)):
             if os.path.exists(path):
                 return locate(path)
         return locate(name, fields.get("revision"))

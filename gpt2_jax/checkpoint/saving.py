@@ -16,6 +16,7 @@ from gpt2_jax.checkpoint.adapters import write_adapter
 from gpt2_jax.checkpoint.config import write_config, write_settings
 from gpt2_jax.checkpoint.folder import ADAPTER, CARD, CONFIG, GENERATION_CONFIG, MODEL, Kind, replacing_model, signed
 from gpt2_jax.checkpoint.loading import BASE, Checkpoint
+from gpt2_jax.checkpoint.sources import shareable_name
 from gpt2_jax.checkpoint.weights import to_tensors
 from gpt2_jax.models import Model, differences, has_adapter, merged
 from gpt2_jax.models.dtypes import check_dtype
@@ -73,14 +74,8 @@ def save_checkpoint(
         _write(new, MODEL, texts, to_tensors(model, dtype=dtype))
 
 
-def save_adapter(
-    checkpoint: Checkpoint, folder: str | os.PathLike[str], *, overwrite: bool = False, local_base: bool = True
-) -> None:
-    """Writes the model's adapter in PEFT's format, with the tokenizer. It raises as `save_checkpoint` does.
-
-    Args:
-      local_base: a base on disk is named by its path from `folder`. False leaves it unnamed.
-    """
+def save_adapter(checkpoint: Checkpoint, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    """Writes the model's adapter in PEFT's format, with the tokenizer. It raises as `save_checkpoint` does."""
     model, tokenizer, _, metadata = checkpoint
     if not has_adapter(model):
         raise ValueError("the model has no adapter: train one with finetune(..., lora_rank=8), or call save")
@@ -89,8 +84,8 @@ def save_adapter(
     name = revision = None
     if (base := metadata.get(BASE)) and base.is_current:
         name, revision = base.repository, base.revision
-        if base.path and local_base:
-            name = os.path.relpath(base.path, Path(folder).expanduser().resolve())
+        if base.path:
+            name = shareable_name(base.path, Path(folder).expanduser().resolve())
     fields |= {"base_model_name_or_path": name, "revision": revision} | write_settings(model)
     texts = {ADAPTER.config: _json(fields), CARD: _card(metadata, ADAPTER)} | files_to_save(tokenizer)
     with replacing_model(folder, ADAPTER, overwrite=overwrite) as new:

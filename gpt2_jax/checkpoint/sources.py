@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import glob
+import hashlib
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -167,6 +168,30 @@ def _cause(error: Exception) -> BaseException:
 
 def _status(error: BaseException) -> int | None:
     return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+
+
+def shareable_name(path: Path, folder: Path) -> str:
+    """What a file in `folder` may call `path`, and still be uploaded: it tells of no folder that `path` lies in.
+
+    That is a relative path if one will do, and otherwise an alias, which this user's `resolve_alias` knows.
+    """
+    relative = os.path.relpath(path, folder)
+    if sum(part != ".." for part in Path(relative).parts) <= 1:
+        return relative
+    alias = f"{path.name[:40]}@{hashlib.sha256(os.fsencode(path)).hexdigest()[:16]}"  # No hub name has an @.
+    with contextlib.suppress(OSError):  # With no home to write in, it must be named when loading.
+        _aliases().mkdir(parents=True, exist_ok=True)
+        (_aliases() / alias).symlink_to(path)
+    return alias
+
+
+def resolve_alias(name: str) -> Path:
+    """The path that `shareable_name` called this, or else the name itself."""
+    return link.readlink() if "/" not in name and os.path.islink(link := _aliases() / name) else Path(name)
+
+
+def _aliases() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share"), "gpt2-jax", "bases")
 
 
 def locate(source: str | os.PathLike[str], revision: str | None = None, subfolder: str | None = None) -> Folder:

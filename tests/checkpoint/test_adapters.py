@@ -1,5 +1,7 @@
 """PEFT's format, the dtype of a save, and the model card. PEFT 0.22 wrote the folders in golden/adapters."""
 
+import shutil
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -43,12 +45,27 @@ def test_modules_to_save_train_with_the_adapter():
 
 
 def test_an_adapter_names_its_base_only_while_the_weights_are_still_those(tuned, tmp_path):
-    for metadata, local_base in [(tuned.metadata, False), (derived(tuned.metadata), True)]:
-        save_adapter(tuned._replace(metadata=metadata), tmp_path, overwrite=True, local_base=local_base)
-        assert_refused(tmp_path, FileNotFoundError, "does not name its base model.*adapter=")
-        assert_same_model(load(SINGLE, adapter=tmp_path), tuned.model)
+    save_adapter(tuned._replace(metadata=derived(tuned.metadata)), tmp_path)
+    assert_refused(tmp_path, FileNotFoundError, "does not name its base model.*adapter=")
+    assert_same_model(load(SINGLE, adapter=tmp_path), tuned.model)
     update_json(tmp_path / "adapter_config.json", base_model_name_or_path="/no/such/base")
     assert_refused(tmp_path, FileNotFoundError, "an adapter for '/no/such/base', which cannot be found")
+
+
+def test_an_adapter_finds_a_base_on_disk_and_tells_nobody_where_that_is(tmp_path, monkeypatch):
+    base = shutil.copytree(SINGLE, tmp_path / "private" / "base")
+    checkpoint = load_checkpoint(base, dtype="float32")
+    checkpoint = checkpoint._replace(model=add_lora(checkpoint.model, rank=2))
+    far, near = tmp_path / "far", base.with_name("near")
+    for folder in far, near:
+        save_adapter(checkpoint, folder)
+        assert not any(b"private" in file.read_bytes() for file in folder.iterdir())
+        assert_same_model(load(folder), checkpoint.model)
+
+    monkeypatch.setenv("XDG_DATA_HOME", str(base / "config.json"))  # Another user's, in which nothing can be written.
+    save_adapter(checkpoint, far, overwrite=True)
+    assert_refused(far, FileNotFoundError, r"an adapter for 'base@\w+', which cannot be found.*adapter=")
+    assert_same_model(load(near), checkpoint.model)
 
 
 @pytest.mark.parametrize(
