@@ -156,7 +156,9 @@ class Service:
 
     def _pieces(self, job: Job, arrived: float) -> AsyncGenerator[list[Piece]]:
         async def search() -> AsyncGenerator[list[Piece]]:
-            yield await asyncio.wrap_future(self._device_thread.submit(job.search))
+            found = job.search()  # A prompt at a time, so that no further batch runs once the client has gone.
+            while pieces := await asyncio.wrap_future(self._device_thread.submit(lambda: next(found, None))):
+                yield pieces
 
         if job.is_search:
             return search()

@@ -4,7 +4,7 @@ import asyncio
 import collections
 import contextlib
 import functools
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -55,12 +55,16 @@ class Job:
         check_ids(config, np.array(prompt))
         return prompt[-context:]
 
-    def search(self) -> list[Piece]:
-        """Runs a beam search, and waits for it."""
+    def search(self) -> Iterator[list[Piece]]:
+        """Each prompt's beams. Taking the next may run a batch of beam searches, and wait for it."""
         found = results.as_completed(
             self._lm.engine, self._source, self._requests, None, ProgressBar("", 0, shown=False)
         )
-        return list(enumerate(beam for beams in results.in_order(found) for beam in beams))  # type: ignore[union-attr]
+        for index, beams in found:
+            if isinstance(beams, Exception):
+                raise beams
+            assert isinstance(beams, list)
+            yield list(enumerate(beams, index * self._body.n))
 
     async def pieces(self, on_first_token: Callable[[], object]) -> AsyncGenerator[list[Piece]]:
         """Whatever is new, each time that something is. Without a stream, a piece is a whole choice.

@@ -159,6 +159,29 @@ def test_a_full_queue_refuses_until_a_client_goes_away(lm, stream):
     assert lm.engine.stats.generated_tokens - before < 60
 
 
+def test_no_further_beam_search_begins_once_its_client_has_gone(lm, monkeypatch):
+    batches, release = [], threading.Event()
+
+    def run(source, batch, mesh):
+        batches.append(batch)
+        release.wait(120)
+        for sequence in batch:
+            sequence.publish("length")
+        return [[sequence] for sequence in batch]
+
+    monkeypatch.setattr("gpt2_jax.engine.static.run", run)
+    with serving(lm) as client:
+        first = client.send(TEXT, {"prompt": ["a"] * 20, "num_beams": 2})
+        wait_until(lambda: batches)
+        first.close()
+        wait_until(lambda: 'gpt2_jax_requests_total{status="499"}' in client.metrics())
+        release.set()
+        assert (
+            client.ask(TEXT, {"prompt": "a", "num_beams": 2})[0] == 200
+        )  # It waits for whatever the first still does.
+    assert len(batches) == 2
+
+
 def test_a_failure_is_reported_and_logged_without_the_prompt(client, monkeypatch, caplog):
     caplog.set_level(logging.INFO)
     body = {"prompt": "private words", "max_tokens": 2}
