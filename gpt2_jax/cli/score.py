@@ -73,7 +73,7 @@ def score(
         scorer = RowScorer(
             _load(loading), texts, field, context, context_field, bos, per or "text", boundary_correction
         )
-        if failures := scorer.run(out):
+        if failures := scorer.run(out, overwrite):
             raise ValueError(f"{failures:,} of the rows could not be scored")
         return
 

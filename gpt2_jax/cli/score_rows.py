@@ -36,7 +36,7 @@ class RowScorer:
     per: str
     boundary_correction: bool
 
-    def run(self, out: Path | None) -> int:
+    def run(self, out: Path | None, overwrite: bool) -> int:
         """Returns how many rows failed. Only those of a pipe can, since a file is checked first."""
         records, total = self._records(), None
         if self.texts != STDIN and (self.texts.is_file() or self.texts.is_dir()):
@@ -51,7 +51,7 @@ class RowScorer:
         scores = score_examples(self.lm.model, self.lm.tokenizer, (self._example(record, header) for record in again))
         # Rows that go to the terminal show the progress themselves, and would break into the bar.
         failures, bar = 0, ProgressBar("rows", total, shown=False if out is None and sys.stdout.isatty() else None)
-        with tables.writer(out, [*columns, *tables.free_names(added, columns)]) as write, bar:
+        with tables.writer(out, [*columns, *tables.free_names(added, columns)], overwrite) as write, bar:
             for record, score in zip(records, scores, strict=True):
                 if isinstance(score, ValueError):
                     terminal.note(f"error: {score}")

@@ -46,7 +46,7 @@ def has_header(out: Path | None) -> bool:
 
 
 @contextlib.contextmanager
-def writer(out: Path | None, columns: Sequence[str]) -> Iterator[Write]:
+def writer(out: Path | None, columns: Sequence[str], overwrite: bool) -> Iterator[Write]:
     """A file gets its name only once it is whole. `columns` are the header, if the format has one."""
     if out is None:
         yield lambda row: print(json_line(row), flush=True)
@@ -60,9 +60,15 @@ def writer(out: Path | None, columns: Sequence[str]) -> Iterator[Write]:
                 yield lambda row: table.writerow([_cell(row.get(column)) for column in columns])
             else:
                 yield lambda row: print(json_line(row), file=file)
-        partial.replace(out)
-    finally:
+    except BaseException:
         partial.unlink(missing_ok=True)
+        raise
+    try:
+        if not overwrite:
+            out.touch(exist_ok=False)  # This takes the name in one step, so of two runs only one gets it.
+    except FileExistsError:
+        raise FileExistsError(f"{out} was made during this run, and is kept: the rows are in {partial}") from None
+    partial.replace(out)
 
 
 def _cell(value: Any) -> Any:

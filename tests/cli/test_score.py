@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 
+from gpt2_jax.scoring import windows
 from tests.checkpoints import read_json
 from tests.cli.conftest import TINY, Terminal
 from tests.conftest import GOLDEN
@@ -151,6 +152,15 @@ def test_out_is_replaced_only_when_asked_and_never_when_it_is_the_input(cli, ite
     assert out.read_text() == "mine" and len(list(tmp_path.iterdir())) == 3
     cli("score", *TINY, *items, "--out", out, "--overwrite")
     assert out.read_text() == cli("score", *TINY, *items).out
+
+
+def test_a_file_that_takes_outs_name_during_the_run_is_kept_and_so_are_the_rows(cli, items, tmp_path, monkeypatch):
+    out, predict = tmp_path / "out.jsonl", windows.predict_windows
+    monkeypatch.setattr(windows, "predict_windows", lambda *a, **k: out.write_text("mine") and predict(*a, **k))
+    error = cli("score", *TINY, *items, "--out", out).error
+    (kept,) = tmp_path.glob("out.jsonl.*")
+    assert out.read_text() == "mine" and str(kept) in error
+    assert kept.read_text() == cli("score", *TINY, *items).out
 
 
 def test_a_bad_row_stops_a_file_before_any_work_and_fails_alone_in_a_pipe(cli, tmp_path):
