@@ -42,20 +42,24 @@ class LoRALinear(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = x.astype(self.base.dtype)
-        y = self.base(x, out_dtype=jnp.float32 if self.ends_branch else None)
-        a, b = (factor.astype(x.dtype) for factor in self.factors())
-        precision = "highest" if x.dtype == jnp.float32 else None
-        low = jnp.matmul(x, a.T, precision=precision)
-        return y + jnp.matmul(low, b.T, precision=precision, preferred_element_type=y.dtype)
+        y, (a, b) = self.base(x, out_dtype=jnp.float32 if self.ends_branch else None), self.factors()
+        return y + _multiply(_multiply(x, a.T), b.T, y.dtype)
 
     def factors(self) -> tuple[jax.Array, jax.Array]:
-        """All the updates as one product: a [ranks, in], and a block-diagonal b [out, ranks] that holds the scales."""
+        """The updates as one product, in the base's dtype: a [ranks, in], and a block-diagonal, scaled b."""
         outputs, columns = self.base.weight.shape[0], []
         for update in self.updates:
             rows, rank = (b := update.b[...]).shape
             padding = update.first_row, outputs - update.first_row - rows
             columns.append(jnp.pad(b * (update.alpha / rank), (padding, (0, 0))))
-        return jnp.concatenate([update.a[...] for update in self.updates]), jnp.concatenate(columns, axis=1)
+        a = jnp.concatenate([update.a[...] for update in self.updates], dtype=self.base.dtype)
+        return a, jnp.concatenate(columns, axis=1, dtype=self.base.dtype)
+
+
+def _multiply(left: jax.Array, right: jax.Array, dtype: np.dtype | None = None) -> jax.Array:
+    """A GPU would otherwise round float32 operands to 11 bits."""
+    precision = "highest" if left.dtype == jnp.float32 else None
+    return jnp.matmul(left, right, precision=precision, preferred_element_type=dtype)
 
 
 class Target(NamedTuple):
@@ -192,7 +196,9 @@ def _merge(module: LoRALinear) -> Linear:
 
 @jax.jit
 def _merged_weight(module: LoRALinear) -> jax.Array:
-    """The sum is rounded once. This compiles for each of a block's four shapes, whatever the depth."""
-    a, b = module.factors()
-    weight = dequantized(stored(module.base.weight), jnp.float32)
-    return (weight + jnp.matmul(b, a, precision="highest")).astype(module.base.dtype)
+    """This compiles for each of a block's four shapes, whatever the depth.
+
+    Training may merge at every step. In float32, that product and its gradients would not use the tensor cores.
+    """
+    (a, b), dtype = module.factors(), module.base.dtype
+    return dequantized(stored(module.base.weight), dtype).astype(dtype) + _multiply(b, a)

@@ -11,7 +11,7 @@ import pytest
 
 import gpt2_jax
 from gpt2_jax import training
-from gpt2_jax.models import adapter_parameters, add_lora, parameters, with_parameters
+from gpt2_jax.models import adapter_parameters, add_lora, astype, parameters, with_parameters
 from gpt2_jax.scoring import score_tokens
 from gpt2_jax.training.chart import loss_chart
 from tests.training.conftest import DOCUMENTS, small_lm
@@ -47,18 +47,19 @@ def test_a_step_over_quantised_weights_follows_the_adapters_gradient(family, kin
 
 
 @pytest.mark.slow
-def test_the_gradient_through_merged_matrices_is_the_adapters(lm, monkeypatch):
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float16", 0.02)])
+def test_the_gradient_through_merged_matrices_is_the_adapters(lm, monkeypatch, dtype, tolerance):
     model, rng = add_lora(lm.model, rank=2, alpha=3), np.random.default_rng(0)
     start = {name: np.float32(rng.normal(0, 0.1, array.shape)) for name, array in adapter_parameters(model).items()}
 
-    def gradient(merging):
+    def gradient(model, merging):
         monkeypatch.setattr(training.step, "_merging_is_faster", lambda *_: merging)
         batch = training.Batch(TOKENS, LENGTHS)
-        return jax.jit(jax.grad(lambda adapter: training.step.summed_loss(with_parameters(model, adapter), batch)))(
-            start
-        )
+        differentiate = jax.grad(lambda adapter: training.step.summed_loss(with_parameters(model, adapter), batch))
+        return jax.jit(differentiate)(start)
 
-    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), gradient(True), gradient(False))
+    got, expected = gradient(astype(model, dtype), True), gradient(model, False)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=tolerance), got, expected)
 
 
 @pytest.mark.slow
