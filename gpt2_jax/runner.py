@@ -24,6 +24,8 @@ from gpt2_jax.cache import KVCache, default_dtype
 from gpt2_jax.devices import platform
 from gpt2_jax.models import Config, Llama, Model, differences, has_adapter, merged, stored
 from gpt2_jax.models.inputs import concrete, token_batch
+from gpt2_jax.models.layers import RMSNorm
+from gpt2_jax.models.llama import GatedMLP, QKNormAttention
 from gpt2_jax.quantize import QuantizationConfig
 from pallas_kernels.common.activations import ACTIVATIONS
 from pallas_kernels.common.backend import Preferred, choose
@@ -222,10 +224,10 @@ def _prefill_in_chunks(
 
 def _block(model: Any) -> persistent.Block:
     """A stock model's block, as the persistent kernel is told of it."""
-    config, is_llama = model.config, isinstance(model, Llama)
-    (activation,) = (name for name, function in ACTIVATIONS.items() if function is model.h[0].mlp.activation)
+    config, mlp = model.config, model.h[0].mlp
+    (activation,) = (name for name, function in ACTIVATIONS.items() if function is mlp.activation)
     sizes = config.hidden_size, config.num_key_value_heads * config.head_dim, config.intermediate_size
-    return persistent.Block(*sizes, activation, gated=is_llama, rms_norm=is_llama)
+    return persistent.Block(*sizes, activation, isinstance(mlp, GatedMLP), isinstance(model.ln_f, RMSNorm))
 
 
 def _tables(model: Any) -> persistent.Tables:
@@ -282,7 +284,7 @@ class Snapshot:
             self._obstacles[rows, cache_dtype] = _obstacle(self.runner.model, rows, cache_dtype)
         obstacle = _TIMED_OUT if self.timed_out else self._obstacles[rows, cache_dtype]
         if obstacle is None and length > _LONGEST_PERSISTENT:
-            obstacle = f"op by op is faster for rows of over {_LONGEST_PERSISTENT:,} tokens"
+            obstacle = f"the persistent kernel takes rows of up to {_LONGEST_PERSISTENT:,} tokens"
         if choose("decode_step", Preferred(self.runner.backend), unsupported=obstacle).is_reference:
             return self.runner
         runner = self._persistent or dataclasses.replace(self.runner, stack=_stacked(self.runner))
@@ -330,10 +332,10 @@ def _obstacle(model: Model, rows: int, cache_dtype: np.dtype | None) -> str | No
         return f"the persistent kernel runs only a stock model, but {changes[0]}"
     if config.num_attention_heads * config.head_dim != config.hidden_size:
         return "the persistent kernel needs heads that together are as wide as the model"
+    if isinstance(model.h[0].attn, QKNormAttention):
+        return "the persistent kernel has no norms on queries and keys"
     if isinstance(model, Llama):
-        if model.config.model_type == "qwen3":
-            return "the persistent kernel has no norms on queries and keys"
-        if model.config.model_type == "glm" or model.config.rope_parameters.partial_rotary_factor != 1:
+        if model.config.interleaves_rope or model.config.rope_parameters.partial_rotary_factor != 1:
             return "the persistent kernel rotates only a whole head, by its halves"
         if config.hidden_size > _WIDEST_PERSISTENT_LLAMA:
             return f"op by op is faster for a Llama over {_WIDEST_PERSISTENT_LLAMA:,} wide"

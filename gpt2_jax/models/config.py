@@ -117,6 +117,11 @@ class LlamaConfig(_Tokens):
     def has_output_bias(self) -> bool:
         return self.attention_bias and self.model_type not in ("qwen2", "glm")
 
+    @property
+    def interleaves_rope(self) -> bool:
+        """Whether RoPE turns each number of a head with its neighbour, and not with its match in the other half."""
+        return self.model_type == "glm"
+
 
 type Config = GPT2Config | LlamaConfig
 

@@ -97,7 +97,7 @@ class Llama(Model):
         config, rope = self.config, self.config.rope_parameters
         return ops.rope(
             *(qkv, positions, rope.inverse_frequencies(config.head_dim)),
-            interleaved=config.model_type == "glm",
+            interleaved=config.interleaves_rope,
             scale=rope.scale,
             heads=qkv.shape[2] - config.num_key_value_heads,
             backend=Preferred(self.backend),
