@@ -45,7 +45,7 @@ def decode_attention[C: Cache](
     Returns:
       (out [B, heads, dim], keys, values).
     """
-    lengths, table = as_index("lengths", lengths), None if page_table is None else as_index("page_table", page_table)
+    lengths, table = as_index("lengths", lengths), None if page_table is None else as_page_table(page_table)
     check_cache(keys, values, layer, table, "qkv", qkv)
     _, pages, kv_heads, slots, dim = keys.shape
     batch, capacity = (pages, slots) if table is None else (len(table), table.shape[1] * slots)
@@ -81,6 +81,12 @@ def as_index(name: str, value: ArrayLike) -> jax.Array:
     return jnp.asarray(array.clip(-1, 2**31 - 1) if array.dtype.itemsize > 4 else array, jnp.int32)
 
 
+def as_page_table(value: ArrayLike) -> jax.Array:
+    if (table := as_index("page_table", value)).ndim != 2 or not table.shape[1]:
+        raise ValueError(f"page_table must be [batch, pages a row], got {table.shape}")
+    return table
+
+
 def checked_window(window: int | None, capacity: int) -> int | None:
     """One that holds the whole cache becomes None."""
     if window is not None and not (isinstance(window, int | np.integer) and window >= 0):
@@ -105,8 +111,6 @@ def check_cache(keys: Cache, values: Cache, layer: ArrayLike, table: jax.Array |
     if len(keys.shape) != 5 or keys.shape != values.shape or 0 in keys.shape[2:]:
         layout = "batch, kv_heads, capacity" if table is None else "pages, kv_heads, page_size"
         raise ValueError(f"keys and values must both be [layers, {layout}, dim], got {keys.shape} and {values.shape}")
-    if table is not None and (table.ndim != 2 or not table.shape[1]):
-        raise ValueError(f"page_table must be [batch, pages a row], got {table.shape}")
     if np.ndim(layer) or (isinstance(layer, int | np.integer) and not 0 <= int(layer) < keys.shape[0]):
         raise ValueError(f"layer must be one integer from 0 to {keys.shape[0] - 1}, got {layer!r}")
     of_keys, of_values = (f"{a.bits} bits" if isinstance(a, QuantizedCache) else a.dtype.name for a in (keys, values))

@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 from pallas_kernels.common.backend import Backend, choose
 from pallas_kernels.common.dispatch import dispatch
 from pallas_kernels.common.quantized import Int8Matrix
-from pallas_kernels.ops.decode_attention.api import as_index, checked_window
+from pallas_kernels.ops.decode_attention.api import as_index, as_page_table, checked_window
 from pallas_kernels.ops.decode_step import kernel, reference
 from pallas_kernels.ops.decode_step.reference import Step
 from pallas_kernels.ops.decode_step.weights import Stack, Tables
@@ -41,11 +41,9 @@ def decode_step(
     Check `timed_out` in the result: it is how the kernel reports that its blocks could not all run at once.
     """
     token, lengths = as_index("token", token), as_index("lengths", lengths)
-    table = None if page_table is None else as_index("page_table", page_table)
+    table = None if page_table is None else as_page_table(page_table)
     _check(stack, tables, keys, values, vocab_size)
     _, pages, _, slots, dim = keys.shape
-    if table is not None and (table.ndim != 2 or not table.shape[1]):
-        raise ValueError(f"page_table must be [batch, pages a row], got {table.shape}")
     batch, capacity = (pages, slots) if table is None else (len(table), table.shape[1] * slots)
     if not token.shape == lengths.shape == (batch,):
         raise ValueError(f"token {token.shape} and lengths {lengths.shape} must be ({batch},), one for each row")

@@ -5,7 +5,7 @@ from jax.typing import ArrayLike
 
 from pallas_kernels.common.backend import Backend, choose
 from pallas_kernels.common.dispatch import dispatch
-from pallas_kernels.ops.decode_attention.api import as_index, check_cache, checked_window
+from pallas_kernels.ops.decode_attention.api import as_index, as_page_table, check_cache, checked_window
 from pallas_kernels.ops.decode_attention.quantized import Cache
 from pallas_kernels.ops.paged_attention import kernel, reference
 
@@ -37,7 +37,7 @@ def paged_attention[C: Cache](
     Returns:
       [R, page_size, heads, dim].
     """
-    table, starts = as_index("page_table", page_table), as_index("starts", starts)
+    table, starts = as_page_table(page_table), as_index("starts", starts)
     check_cache(keys, values, layer, table, "q", q)
     _, _, kv_heads, size, dim = keys.shape
     if (
