@@ -227,7 +227,8 @@ def _block(model: Any) -> persistent.Block:
     config, mlp = model.config, model.h[0].mlp
     (activation,) = (name for name, function in ACTIVATIONS.items() if function is mlp.activation)
     sizes = config.hidden_size, config.num_key_value_heads * config.head_dim, config.intermediate_size
-    return persistent.Block(*sizes, activation, isinstance(mlp, GatedMLP), isinstance(model.ln_f, RMSNorm))
+    gated, rms_norm = isinstance(mlp, GatedMLP), isinstance(model.ln_f, RMSNorm)
+    return persistent.Block(*sizes, activation, gated=gated, rms_norm=rms_norm)
 
 
 def _tables(model: Any) -> persistent.Tables:
