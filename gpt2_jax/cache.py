@@ -81,6 +81,12 @@ class KVCache:
         """The same cache, with each row cut back to `lengths`. Nothing is copied."""
         return dataclasses.replace(self, lengths=lengths)
 
+    def only(self, rows: jax.Array) -> Self:
+        """The same pool, where the rows outside this mask [B] have no token and no page, and cost next to nothing."""
+        assert self.page_table is not None
+        table = jnp.where(rows[:, None], self.page_table, -1)
+        return dataclasses.replace(self, lengths=self.lengths * rows, page_table=table)
+
     def take_rows(self, rows: jax.Array) -> Self:
         """A cache whose row i is this one's row `rows[i]`."""
         keys, values = jax.tree.map(lambda array: array[:, rows], (self.keys, self.values))
@@ -169,21 +175,18 @@ def fill_pages(
     A layer writes every row's page before it attends, so a row may follow another in the same call.
     """
     (keys, values), size = pool, tokens.shape[1]
-    pages, places = table[jnp.arange(len(table)), starts // size], jnp.arange(size)
-    live = (places < lengths[:, None])[:, None, :, None]
+    pages = jnp.where(lengths > 0, table[jnp.arange(len(table)), starts // size], -1)
 
     def attend(layer: int, qkv: jax.Array, scale: float) -> jax.Array:
         nonlocal keys, values
-        q, k, v = model.split_heads(qkv.astype(model.dtype))
-        k, v = (jnp.where(live, part.swapaxes(1, 2), 0) for part in (k, v))  # masked or not, NaN would spread
-        keys, values = _written(keys, (layer, pages), k), _written(values, (layer, pages), v)
-        q = q if isinstance(keys, QuantizedCache) else q.astype(keys.dtype)
-        window, backend = model.attention_window, Preferred(model.backend)
+        qkv = qkv.astype(model.dtype if isinstance(keys, QuantizedCache) else keys.dtype)
+        q, window, backend = model.split_heads(qkv)[0], model.attention_window, Preferred(model.backend)
+        keys, values = ops.write_pages(qkv, keys, values, pages, lengths, layer=layer, backend=backend)
         return ops.paged_attention(
             q, keys, values, table, starts, layer=layer, window=window, scale=scale, backend=backend
         )
 
-    model.forward(*without_padding(tokens, starts[:, None] + places, lengths), _once_a_layer(attend))
+    model.forward(*without_padding(tokens, starts[:, None] + jnp.arange(size), lengths), _once_a_layer(attend))
     return keys, values
 
 

@@ -47,6 +47,7 @@ class Prediction(NamedTuple):
     normaliser: jax.Array  # [B]: their log-sum-exp
     best: jax.Array  # [B]: the first id with the largest logit
     best_logprob: jax.Array  # [B]
+    padded: jax.Array | None = None  # [B, padded_vocab_size], if `logits` and `normaliser` are made from that
 
     @property
     def logprobs(self) -> jax.Array:
@@ -59,10 +60,12 @@ class Prediction(NamedTuple):
 
     @classmethod
     def from_hidden(cls, model: Model, hidden: jax.Array) -> "Prediction":
-        prediction = cls.from_logits(model.logits(hidden))
+        if type(model).logits is not Model.logits:
+            return cls.from_logits(model.logits(hidden))
+        padded, vocab_size, backend = model.padded_logits(hidden), model.config.vocab_size, Preferred(model.backend)
+        prediction = cls.from_logits(padded[:, :vocab_size])._replace(padded=padded)
         if isinstance(model.stored_head, Int8Matrix):  # `greedy_token` writes no logits, but it needs floats
             return prediction
-        vocab_size, backend = model.config.vocab_size, Preferred(model.backend)
         best, logprob = ops.greedy_token(hidden, model.head, vocab_size=vocab_size, backend=backend)
         return prediction._replace(best=best, best_logprob=logprob)
 

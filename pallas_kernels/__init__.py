@@ -10,7 +10,7 @@ from pallas_kernels.ops.embedding.api import embed
 from pallas_kernels.ops.linear.api import linear, mlp
 from pallas_kernels.ops.logprobs.api import cross_entropy, greedy_token, token_logprobs
 from pallas_kernels.ops.norm.api import layer_norm, rms_norm
-from pallas_kernels.ops.paged_attention.api import paged_attention
+from pallas_kernels.ops.paged_attention.api import paged_attention, write_pages
 from pallas_kernels.ops.rope.api import rope
 from pallas_kernels.ops.sampling.api import sample
 
@@ -36,4 +36,5 @@ __all__ = [
     "sample",
     "softmax",
     "token_logprobs",
+    "write_pages",
 ]

@@ -33,6 +33,11 @@ def paged_attention(q, pool, **options):
     return ops.paged_attention(q, pool, pool, table, 0 * table[:, 0], **options)
 
 
+def write_pages(qkv, pool, **options):
+    pages = ids(qkv[:, 0, 0])
+    return ops.write_pages(qkv, pool[None], pool[None], jnp.arange(len(pages)), pages + 9, **options)[0]
+
+
 def decode_step(cache, matrices, **options):
     stack = Stack(
         Block(WIDTH, WIDTH, 4 * WIDTH),
@@ -55,6 +60,7 @@ OPS = {
     "packed_attention": (functools.partial(ops.packed_attention, causal=True), [HEADS], []),
     "decode_attention": (decode_attention, [(ROWS, 3, 64), (ROWS, 1, 8, 64)], []),
     "paged_attention": (paged_attention, [(ROWS, 64, 1, 64)], [(1, 2, 1, 64, 64)]),
+    "write_pages": (write_pages, [(ROWS, 16, 3, 64), (ROWS, 1, 16, 64)], []),
     "decode_step": (decode_step, [(ROWS, 1, 64, 64)], [(1, 12, *MATRIX)]),
     "layer_norm": (lambda x, r, *p, **o: ops.layer_norm(x, *p, residual=r, **o)[0], [X, X], [VECTOR, VECTOR]),
     "rms_norm": (ops.rms_norm, [X], [VECTOR]),
@@ -73,6 +79,7 @@ OPS = {
     "cross_entropy": (lambda x, head, **o: ops.cross_entropy(x, head, ids(x), **o), [X], [MATRIX]),
 }
 WITH_TRITON = ["attention", "packed_attention", "decode_attention", "layer_norm", "rms_norm"]
+FOR_PREFILL = ["paged_attention", "write_pages"]
 QUICK = ["linear", "mlp", "cross_entropy"]  # whose references have derivatives of their own
 
 
@@ -148,7 +155,7 @@ def check(name, backend, dtype, run):
     op, batched, parameters = OPS[name]
     arrays = [normal(seed, shape, dtype, 0.3) for seed, shape in enumerate(batched + parameters)]
     bound = functools.partial(op, backend=backend)
-    transformations = [vmap] if name == "paged_attention" else TRANSFORMATIONS  # the others take a gradient
+    transformations = [vmap] if name in FOR_PREFILL else TRANSFORMATIONS  # the others take a gradient
     programs = {each: functools.partial(each, bound, len(batched)) for each in transformations}
     for each in [each for each in programs if not works(name, each, backend)]:
         with pytest.raises(Exception, match=r"forward-mode|Reverse-mode|shard|varying|Manual"):

@@ -74,10 +74,8 @@ def decode(
     ids, live = pool.tokens.at[newest].set(token), (token != PAD) & (batch.column("steps") > 0)
     history = processors.newest_first(ids[table].reshape(len(table), -1), position + 1, table.shape[1] * size)
 
-    # A row that has nothing to do becomes an empty one with no page of its own, which costs next to nothing.
-    lengths = position * live
-    cache = KVCache(pool.keys, pool.values, lengths, history.shape[1], jnp.where(live[:, None], table, -1))
-    launch = _Launch(runner, batch, static, unused_ids, jnp.where(live[:, None], history, 0), lengths, live)
+    cache = KVCache(pool.keys, pool.values, position, history.shape[1], table).only(live)
+    launch = _Launch(runner, batch, static, unused_ids, jnp.where(live[:, None], history, 0), cache.lengths, live)
     run = _run_persistent if runner.is_persistent else _run_op_by_op
     output, cache = run(launch, cache)
 

@@ -15,7 +15,7 @@ import pallas_kernels as ops
 from gpt2_jax.cache import KVCache
 from gpt2_jax.devices import platform
 from gpt2_jax.generation import processors
-from gpt2_jax.generation.sampling import PAD, Sampling
+from gpt2_jax.generation.sampling import PAD, WARPERS, Sampling
 from gpt2_jax.generation.stops import RUNNING, FinishReason, StopStrings
 from gpt2_jax.models import Config
 from gpt2_jax.runner import Predict, Runner
@@ -123,21 +123,18 @@ def likeliest(params: Params, logprobs: jax.Array) -> tuple[Any, Any]:
 
 def choose(params: Params, rows: Rows, predict: Predict, backend: str) -> Choice:
     """Picks each row's next token."""
-    logits, normaliser, best, best_logprob = prediction = predict()
+    logits, normaliser, best, best_logprob, padded = prediction = predict()
     sampling, scores = params.sampling, process(params, rows, logits)
     top = likeliest(params, prediction.logprobs)
     if scores is logits and not sampling.samples:  # the model's kernels have already chosen
         return Choice(best, best_logprob, True, *top)
     if sampling.samples:
-        token = ops.sample(
-            scores,
-            _pick(params.keys, rows.output.lengths),
-            temperature=sampling.temperature,
-            top_k=sampling.top_k,
-            top_p=sampling.top_p,
-            min_p=sampling.min_p,
-            backend=Preferred(backend),
-        )
+        options: dict[str, Any] = {name: getattr(sampling, name) for name in WARPERS} | {"backend": Preferred(backend)}
+        keys = _pick(params.keys, rows.output.lengths)
+        if scores is logits and padded is not None:  # The sampler is then all that reads the head's output.
+            token, logprob = ops.sample(padded, keys, vocab_size=logits.shape[1], with_logprobs=True, **options)
+            return Choice(token, logprob, True, *top)
+        token = ops.sample(scores, keys, **options)
     else:
         token = jax.lax.argmax(scores, 1, jnp.int32)
     allowed = True if scores is logits else _pick(scores, token) > -jnp.inf
@@ -192,7 +189,10 @@ def all_but_newest(params: Params, rows: Rows, cache: KVCache) -> KVCache:
 
 def predict(runner: Runner, params: Params, rows: Rows, cache: KVCache) -> tuple[Predict, Any, KVCache]:
     """The one place where decoding runs the model."""
-    return runner.decode(rows.token, all_but_newest(params, rows, cache))
+    cache = all_but_newest(params, rows, cache)
+    if cache.page_table is not None and not runner.is_persistent:  # whose step is too short to gain by it
+        cache = cache.only(rows.output.finish_reason == RUNNING)
+    return runner.decode(rows.token, cache)
 
 
 type Choose = Callable[[Params, Rows, Predict, str], Choice]

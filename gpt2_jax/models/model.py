@@ -162,10 +162,12 @@ class Model(nnx.Module):
 
     def logits(self, hidden: ArrayLike) -> jax.Array:
         """The last norm's output [..., width] -> float32 logits [..., vocab_size]."""
-        padded = ops.linear(
-            self.for_head(hidden), self.stored_head, out_dtype=jnp.float32, backend=Preferred(self.backend)
-        )
-        return padded[..., : self.config.vocab_size]
+        return self.padded_logits(hidden)[..., : self.config.vocab_size]
+
+    def padded_logits(self, hidden: ArrayLike) -> jax.Array:
+        """The same, with a column for each of the head's padding rows too. Cutting those off takes a copy."""
+        backend = Preferred(self.backend)
+        return ops.linear(self.for_head(hidden), self.stored_head, out_dtype=jnp.float32, backend=backend)
 
     def unembed(self, hidden: ArrayLike) -> jax.Array:
         """The residual stream at any depth [..., width] -> the logits that the last norm and the head make of it."""

@@ -26,10 +26,14 @@ def prefill(pool, model, packed):
 
 
 @pytest.mark.parametrize(
-    ("size", "rows", "kernel"),
-    [("124M", 8, "decode_step"), ("124M", 512, "decode_attention"), ("SmolLM2-135M", None, "paged_attention")],
+    ("size", "rows", "kernels"),
+    [
+        ("124M", 8, "decode_step"),
+        ("124M", 512, "decode_attention"),
+        ("SmolLM2-135M", None, "write_pages paged_attention"),
+    ],
 )
-def test_the_engines_programs_run_kernels_and_never_copy_the_pool(size, rows, kernel):
+def test_the_engines_programs_run_kernels_and_never_copy_the_pool(size, rows, kernels):
     model = model_of(size)
     pool = jax.eval_shape(lambda model: programs.grown(Runner.of(model), None, PAGES, PAGE_SIZE), model)
     if rows:
@@ -37,9 +41,9 @@ def test_the_engines_programs_run_kernels_and_never_copy_the_pool(size, rows, ke
     else:
         program, packed = prefill, batch.pack_prefill([], 16, TABLE, PAGE_SIZE)
     if not COMPILES:
-        assert kernel in kernels_in(hopper.lowered_text(program, pool, model, packed))
+        assert set(kernels.split()) <= kernels_in(hopper.lowered_text(program, pool, model, packed))
         return
     compiled = hopper.compiled(program, pool, model, packed, donate_argnums=0)
-    assert kernel in kernels_in(compiled.as_text())
+    assert set(kernels.split()) <= kernels_in(compiled.as_text())
     copied = re.findall(r"= f16\[([\d,]+)\]\S* copy\(", compiled.as_text())
     assert all(np.prod(list(map(int, shape.split(",")))) < math.prod(pool.keys.shape[1:]) for shape in copied), copied

@@ -73,6 +73,18 @@ def test_a_shrunk_result_is_noticed(monkeypatch, case):
         jax.clear_caches()
 
 
+def test_shrunk_pages_are_noticed(monkeypatch, kernels):
+    """That kernel works in place, so it is what it loads that shrinks."""
+    load = mosaic.load
+    monkeypatch.setattr(mosaic, "load", lambda *arguments: 0.9 * load(*arguments))
+    jax.clear_caches()
+    try:
+        with pytest.raises(AssertionError, match="that the rule allows"):
+            paged_attention.test_written_pages_hold_their_rows_tokens_and_then_zeros(kernels, 16, 2, 64, HALF)
+    finally:
+        jax.clear_caches()
+
+
 def test_a_shrunk_decode_step_is_noticed(monkeypatch):
     """That kernel returns nothing: it writes its results in place."""
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import QuantizedCache, attention, decode_attention, paged_attention
+from pallas_kernels import QuantizedCache, attention, decode_attention, paged_attention, write_pages
 from pallas_kernels.ops.paged_attention import reference
 from tests.parity.attention_inputs import on_a_card
 from tests.parity.rule import assert_parity, needs_attention, normal
@@ -42,6 +42,22 @@ def test_the_kernel(size, heads, kv_heads, dim, window, dtype):
     q, columns = normal(0, (2, size, heads, dim), dtype), np.array([5, 0])
     given = *pools(size, kv_heads, dim, dtype)[1], tables(columns), columns * size
     assert_parity(paged_attention, q, *given, layer=1, window=window)
+
+
+@pytest.mark.parametrize(
+    ("size", "kv_heads", "dim", "dtype"),
+    [(16, 2, 64, np.float16), pytest.param(64, 12, 64, np.float16, marks=on_a_card), (16, 1, 128, jnp.bfloat16)],
+)
+def test_written_pages_hold_their_rows_tokens_and_then_zeros(kernels, size, kv_heads, dim, dtype):
+    pool = [normal(seed, (2, 5, kv_heads, size, dim), dtype) for seed in (1, 2)]
+    qkv = normal(0, (4, size, 4 * kv_heads, dim), dtype).at[1, 3:].set(jnp.nan)
+    rows = np.array([3, 0, -1, 5]), np.array([size, 3, size, size])
+    written = assert_parity(write_pages, qkv, *pool, *rows, layer=1)
+    for got, old, new in zip(written, pool, jnp.split(qkv.swapaxes(1, 2), 4, axis=1)[2:], strict=True):
+        np.testing.assert_array_equal(got, old.at[1, 3].set(new[0]).at[1, 0].set(jnp.nan_to_num(new[1])))
+    for backend in (kernels, "reference"):
+        op = jax.jit(functools.partial(write_pages, qkv, *pool, *rows, backend=backend))
+        np.testing.assert_array_equal(np.float32([op(layer=-1), op(layer=2)]), np.float32([pool, pool]))
 
 
 @needs_attention

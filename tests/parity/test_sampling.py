@@ -9,12 +9,13 @@ from scipy import stats
 from pallas_kernels import sample
 from pallas_kernels.ops.sampling import noise
 from pallas_kernels.ops.sampling.reference import probabilities
-from tests.parity.rule import KERNELS, needs_hopper, normal
+from tests.parity.rule import KERNELS, assert_parity, needs_hopper, normal
 
 RULES = ("temperature", "top_k", "top_p", "min_p")
 OFF = dict(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)
 ROWS = 12  # most tests share one shape, and so one compilation
 VOCAB = 300
+PADDED_VOCABULARIES = [(50, 64), (50257, 50304), (151_665, 151_680)]
 
 
 def keys(seed, count):
@@ -51,6 +52,22 @@ def test_reference_gives_the_probabilities_of_transformers(golden):
     got = probabilities(logits, *numbers)
     np.testing.assert_array_equal(got > 1e-30, expected > 1e-30)
     np.testing.assert_allclose(got, expected, atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("vocab", "width"), [(VOCAB, 320), *(pytest.param(*both, marks=needs_hopper) for both in PADDED_VOCABULARIES)]
+)
+def test_padding_is_not_read_and_log_probabilities_are_the_models_own(vocab, width):
+    logits = (normal(0, (4, width), np.float32, scale=3) - 90).at[:, vocab:].set(jnp.nan).at[3, 7].set(jnp.nan)
+    rules = dict(keys=keys(0, 4), temperature=0.7, top_k=40)
+
+    def greedy(logits, backend):
+        return sample(logits, keys(0, 4), top_k=1, vocab_size=vocab, with_logprobs=True, backend=backend)[1]
+
+    assert np.isnan(assert_parity(greedy, logits)).tolist() == [False, False, False, True]
+    ids, got = sample(logits, **rules, vocab_size=vocab, with_logprobs=True, backend=KERNELS)
+    np.testing.assert_array_equal(ids, sample(logits[:, :vocab], **rules, backend=KERNELS))
+    np.testing.assert_allclose(got, jax.nn.log_softmax(logits[:, :vocab])[np.arange(4), ids], atol=1e-5)
 
 
 def test_kernel_draws_only_what_transformers_would(golden):

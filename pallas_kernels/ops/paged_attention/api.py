@@ -1,4 +1,4 @@
-"""`paged_attention`: its arguments are checked here, and the kernel or the reference chosen."""
+"""`write_pages` and `paged_attention`, the two halves of a prefill into a paged cache: their arguments."""
 
 import jax
 from jax.typing import ArrayLike
@@ -8,6 +8,39 @@ from pallas_kernels.common.dispatch import dispatch
 from pallas_kernels.ops.decode_attention.api import as_index, as_page_table, check_cache, checked_window
 from pallas_kernels.ops.decode_attention.quantized import Cache
 from pallas_kernels.ops.paged_attention import kernel, reference
+
+
+def write_pages[C: Cache](
+    qkv: jax.Array,
+    keys: C,
+    values: C,
+    pages: ArrayLike,
+    lengths: ArrayLike,
+    *,
+    layer: ArrayLike = 0,
+    backend: Backend = "auto",
+) -> tuple[C, C]:
+    """Fills whole pages of a cache with a prompt's keys and values, for `paged_attention` to read.
+
+    Args:
+      qkv: [R, page_size, heads + 2 * kv_heads, dim]: the queries' heads, which it ignores, the keys' and the values'.
+      keys, values, layer: as in `decode_attention` with a page table. A traced layer out of range writes nothing.
+      pages: [R], a different page for each row. A row whose page is outside the pool, such as -1, writes nothing.
+      lengths: [R], each row's tokens. The rest of its page becomes zeros.
+
+    Returns:
+      The keys and the values, updated in place if they are donated or inside a loop.
+    """
+    pages, lengths = as_index("pages", pages), as_index("lengths", lengths)
+    check_cache(keys, values, layer, pages, "qkv", qkv)
+    _, _, kv_heads, size, dim = keys.shape
+    if qkv.ndim != 4 or qkv.shape[1::2] != (size, dim) or qkv.shape[2] < 2 * kv_heads:
+        raise ValueError(f"this cache needs qkv (rows, {size}, heads + {2 * kv_heads}, {dim}), got {qkv.shape}")
+    if not pages.shape == lengths.shape == qkv.shape[:1]:
+        raise ValueError(f"pages and lengths must both be ({len(qkv)},), got {pages.shape} and {lengths.shape}")
+    choice = choose("write_pages", backend, unsupported=kernel.unsupported_write(qkv, keys))
+    arrays = qkv, keys, values, pages, lengths, as_index("layer", layer)
+    return dispatch(choice, kernel.write_pages, reference.write_pages, *arrays)
 
 
 def paged_attention[C: Cache](

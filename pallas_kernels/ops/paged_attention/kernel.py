@@ -1,21 +1,68 @@
-"""Paged attention for Hopper: flash attention's forward kernel, with its keys and values found through a page table."""
+"""Prefill into a paged cache on Hopper.
+
+One kernel copies keys and values into their pages, which XLA's scatter does at a tenth of the copy rate. The other is
+flash attention's forward kernel, with its keys and values found through a page table.
+"""
 
 import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common import mosaic
 from pallas_kernels.common.backend import Backend
+from pallas_kernels.common.dispatch import in_place
 from pallas_kernels.common.mosaic import WGMMA_ROWS, Ref, div, rem
 from pallas_kernels.ops.attention import forward
 from pallas_kernels.ops.attention.pipeline import Heads, Pipeline, flattened
 from pallas_kernels.ops.attention.reference import Descales, Mask
 from pallas_kernels.ops.attention.schedule import Tuning
+from pallas_kernels.ops.decode_attention.kernel import sequential_under_vmap
 from pallas_kernels.ops.decode_attention.quantized import Cache, QuantizedCache
 from pallas_kernels.ops.paged_attention.reference import in_range
+
+_HEAD_OF_A_PAGE = mosaic.row_layout(rows=16, warps=1, lanes=8, vector=8)  # a thread moves 16 bytes at a time
+
+
+def unsupported_write(qkv: jax.Array, keys: Cache) -> str | None:
+    _, size, _, dim = qkv.shape
+    if isinstance(keys, QuantizedCache):
+        return "the kernel takes a cache of floats, not a quantised one"
+    if qkv.size == 0 or keys.size == 0:
+        return "the arrays are empty"
+    if size % 16 or dim % 64 or size * dim > 128 * 128:
+        return f"the kernel takes pages of 16n slots by 64n dims, up to 16,384 in all, not {size} by {dim}"
+    return mosaic.unsupported_dtype(mosaic.HALF_FLOATS, qkv.dtype)
+
+
+@sequential_under_vmap
+def write_pages(
+    qkv: jax.Array, keys: jax.Array, values: jax.Array, pages: jax.Array, lengths: jax.Array, layer: jax.Array,
+    *, interpret: bool,
+) -> tuple[jax.Array, jax.Array]:  # fmt: skip
+    """The kernel for `reference.write_pages`. A block copies one key head of one page, and then its values."""
+    (rows, size, all_heads, dim), (layers, pool, kv_heads, _, _) = qkv.shape, keys.shape
+
+    def body(qkv_ref: Ref, cache_refs: list[Ref], pages_ref: Ref, lengths_ref: Ref, layer_ref: Ref) -> None:
+        row, head = lax.axis_index("row"), lax.axis_index("head")
+        page, layer = pages_ref[row], layer_ref[0]
+
+        @pl.when((page >= 0) & (page < pool) & (layer >= 0) & (layer < layers))
+        def _() -> None:
+            live = plgpu.broadcasted_iota(jnp.int32, (size, dim), 0, layout=_HEAD_OF_A_PAGE) < lengths_ref[row]
+            for cache_ref, first_head in zip(cache_refs, (all_heads - 2 * kv_heads, all_heads - kv_heads), strict=True):
+                new = mosaic.load(qkv_ref.at[row, :, first_head + head], _HEAD_OF_A_PAGE)
+                mosaic.store(cache_ref.at[layer, page, head], jnp.where(live, new, 0.0).astype(qkv.dtype))
+
+    cache_refs = [jax.new_ref(cache) for cache in in_place((keys, values))]
+    mosaic.launch(
+        body, name="write_pages", interpret=interpret, out_type=(), grid=(rows, kv_heads), grid_names=("row", "head")
+    )(qkv, cache_refs, pages, lengths, layer.reshape(1))
+    return in_place((jax.freeze(cache_refs[0]), jax.freeze(cache_refs[1])))
 
 
 def unsupported(q: jax.Array, keys: Cache, scale: float, backend: Backend) -> str | None:

@@ -1,4 +1,4 @@
-"""Attention to a paged cache in plain jax.numpy: the definition that the kernel answers to."""
+"""Filling a paged cache, and attending to it, in plain jax.numpy: the definitions that the kernels answer to."""
 
 from typing import Any
 
@@ -14,6 +14,22 @@ type Softmax = tuple[jax.Array, jax.Array, jax.Array]  # (row_max [...], row_sum
 
 # Keys in one step of the loop. On an accelerator each step waits for the host, so the steps are long.
 _CPU_BLOCK, _BLOCK = 128, 512
+
+
+def write_pages[C: Cache](
+    qkv: jax.Array, keys: C, values: C, pages: jax.Array, lengths: jax.Array, layer: jax.Array
+) -> tuple[C, C]:
+    """qkv [R, S, H + 2K, D] and keys, values [L, pages, K, S, D] -> (keys, values)."""
+    _, _, kv_heads, size, _ = keys.shape
+    live = (jnp.arange(size) < lengths[:, None])[:, None, :, None]
+    k, v = jnp.split(jnp.where(live, qkv[:, :, -2 * kv_heads :].swapaxes(1, 2), 0), 2, axis=1)
+
+    def written(cache: C, new: jax.Array) -> C:
+        rounded = QuantizedCache.of(new, bits=cache.bits) if isinstance(cache, QuantizedCache) else new
+        put = lambda old, part: old.at[layer, pages].set(part, mode="drop", wrap_negative_indices=False)  # noqa: E731
+        return jax.tree.map(put, cache, rounded)
+
+    return written(keys, k), written(values, v)
 
 
 def paged_attention(

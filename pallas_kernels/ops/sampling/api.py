@@ -1,5 +1,7 @@
 """`sample`: its arguments."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -18,8 +20,10 @@ def sample(
     top_k: Setting = None,
     top_p: Setting = None,
     min_p: Setting = None,
+    vocab_size: int | None = None,
+    with_logprobs: bool = False,
     backend: Backend = "auto",
-) -> jax.Array:
+) -> Any:
     """Draws a token a row, after temperature, top-k, top-p and min-p, in that order.
 
     A row's draw depends on its own logits, numbers and key alone. The kernel and the reference draw from one
@@ -33,13 +37,17 @@ def sample(
       top_k: keeps the k likeliest tokens, and any equal to the last of them. 0 is off.
       top_p: of those, keeps the fewest whose probabilities reach p, and any equal to the last of them. 1 is off.
       min_p: keeps the tokens at least this many times as likely as the likeliest. 0 is off.
+      vocab_size: the logits from this column on are padding, and are not read. None is V.
+      with_logprobs: also give each token's log-probability before any of the rules. A NaN in its row makes that NaN.
 
     Returns:
-      int32 [B].
+      The ids, int32 [B], or (those, their log-probabilities [B]).
     """
     if logits.ndim != 2 or logits.size == 0:
         raise ValueError(f"logits must have shape [batch, vocabulary], not empty, got {logits.shape}")
-    batch = logits.shape[0]
+    batch, width = logits.shape
+    if not 0 < (vocab_size := width if vocab_size is None else vocab_size) <= width:
+        raise ValueError(f"vocab_size must be from 1 to the {width} columns of logits, got {vocab_size}")
     if keys.shape != (batch,) or not jnp.issubdtype(keys.dtype, jax.dtypes.prng_key):
         raise ValueError(
             f"keys must be {batch} keys from jax.random.key, one for each row, got {keys.dtype}{list(keys.shape)}"
@@ -63,4 +71,6 @@ def sample(
         checked("top_k", top_k, jnp.int32),
         checked("top_p", top_p),
         checked("min_p", min_p),
+        vocab_size=vocab_size,
+        with_logprobs=with_logprobs,
     )

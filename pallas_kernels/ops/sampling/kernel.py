@@ -45,19 +45,21 @@ def sample(
     top_p: jax.Array | None,
     min_p: jax.Array | None,
     *,
+    vocab_size: int,
+    with_logprobs: bool,
     interpret: bool,
-) -> jax.Array:
-    """logits [B, V], keys [B], and numbers of size 1 or B -> int32 ids [B]."""
-    shape, in_shared = table_shape(logits.shape[1]), logits.shape[1] <= LARGEST_IN_SHARED
-    if (padding := (WARPGROUP if in_shared else math.prod(shape)) - logits.shape[1]) > 0:
-        logits = jnp.pad(logits, ((0, 0), (0, padding)), constant_values=-jnp.inf)
-    batch, vocab_size = logits.shape
+) -> Any:
+    """logits [B, V], keys [B], and numbers of size 1 or B -> int32 ids [B], or (those, their log-probabilities)."""
+    batch, shape, in_shared = len(logits), table_shape(vocab_size), vocab_size <= LARGEST_IN_SHARED
+    if (padding := (WARPGROUP if in_shared else math.prod(shape)) - vocab_size) > 0:
+        logits = jnp.pad(logits[:, :vocab_size], ((0, 0), (0, padding)), constant_values=-jnp.inf)
+        vocab_size += padding
     lines_at_once = min(_LINES_AT_ONCE, _LOGITS_AT_ONCE * WARPGROUP // shape[1])
     given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     settings = {name: value.reshape(-1) for name, value in given.items() if value is not None}
 
-    def body(logits_gmem: Ref, keys_gmem: Ref, settings_gmem: dict[str, Ref], out_gmem: Ref, *smem: Ref) -> None:
-        row = lax.axis_index("row")
+    def body(logits_gmem: Ref, keys_gmem: Ref, settings_gmem: dict[str, Ref], *refs: Ref) -> None:
+        row, (out_gmem, stats_gmem, *smem) = lax.axis_index("row"), refs
         numbers = {name: ref[row if ref.shape[0] > 1 else 0] for name, ref in settings_gmem.items()}
         key = [keys_gmem[row, word] for word in range(keys_gmem.shape[1])]
         table = Table(smem[0] if in_shared else logits_gmem.at[row], vocab_size, lines_at_once)
@@ -67,18 +69,28 @@ def sample(
         token = lax.cond(at_random, draw, lambda: jnp.int32(_NO_TOKEN))
         token = lax.cond(token == _NO_TOKEN, lambda: table.first_equal(row_max), lambda: token)
         out_gmem[row] = jnp.where(row_max > -jnp.inf, token, 0)
+        if with_logprobs:
+            stats_gmem[0, row] = row_max
+            stats_gmem[1, row] = table.column_sums(lambda logits: jnp.exp2((logits - row_max) * LOG2_E)).sum()
 
-    return mosaic.launch(
+    ids, stats = mosaic.launch(
         body,
         name="sample",
         interpret=interpret,
         # The table is written once, and the reduction that ends `fill` is a barrier.
         params={"approx_math": True, "unsafe_no_auto_barriers": True},
-        out_type=jax.ShapeDtypeStruct((batch,), jnp.int32),
+        out_type=(
+            jax.ShapeDtypeStruct((batch,), jnp.int32),
+            jax.ShapeDtypeStruct((2, batch), jnp.float32) if with_logprobs else None,
+        ),
         scratch_types=[plgpu.SMEM(shape, jnp.float32)] if in_shared else [],
         grid=(batch,),
         grid_names=("row",),
-    )(logits if in_shared else logits.reshape(batch, *shape), jax.random.key_data(keys), settings)
+    )(logits if in_shared else logits[:, :vocab_size].reshape(batch, *shape), jax.random.key_data(keys), settings)
+    if not with_logprobs:
+        return ids
+    row_max, row_sum = stats
+    return ids, jnp.take_along_axis(logits, ids[:, None], 1)[:, 0] - row_max - jnp.log(row_sum)
 
 
 def _filter_and_draw(

@@ -1,5 +1,7 @@
 """Sampling in plain jax.numpy: the distribution that the kernel answers to."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -34,9 +36,11 @@ def probabilities(
 
 
 def sample(
-    logits: jax.Array, keys: jax.Array, temperature: Setting, top_k: Setting, top_p: Setting, min_p: Setting
-) -> jax.Array:
-    """logits [B, V] and keys [B] -> int32 ids [B]."""
+    logits: jax.Array, keys: jax.Array, temperature: Setting, top_k: Setting, top_p: Setting, min_p: Setting,
+    *, vocab_size: int, with_logprobs: bool,
+) -> Any:  # fmt: skip
+    """logits [B, V] and keys [B] -> int32 ids [B], or (those, their log-probabilities)."""
+    logits = logits[:, :vocab_size]
 
     def draw() -> jax.Array:
         log_probabilities = jnp.log(probabilities(logits, temperature, top_k, top_p, min_p))
@@ -45,7 +49,8 @@ def sample(
     def likeliest() -> jax.Array:
         return lax.argmax(jnp.where(jnp.isnan(logits), -jnp.inf, logits), 1, jnp.int32)
 
-    return draw() if temperature is None else lax.cond((_per_row(temperature) > 0).any(), draw, likeliest)
+    ids = draw() if temperature is None else lax.cond((_per_row(temperature) > 0).any(), draw, likeliest)
+    return (ids, jnp.take_along_axis(jax.nn.log_softmax(logits), ids[:, None], 1)[:, 0]) if with_logprobs else ids
 
 
 def _per_row(setting: ArrayLike) -> jax.Array:

@@ -54,7 +54,7 @@ class Table:
         return jnp.where(sides == column & 1, pair, -jnp.inf), lines
 
     def fill(self, row_gmem: Ref, lines_in_flight: int) -> jax.Array:
-        """Copies the row [vocab_size] in, and returns its largest logit. NaN, which no comparison passes, stays."""
+        """Copies the row in, less any padding, and returns its largest logit. NaN, which passes no test, stays."""
         whole_lines = self.vocab_size // self.width
         batch = pl.cdiv(whole_lines, pl.cdiv(whole_lines, lines_in_flight))
 
