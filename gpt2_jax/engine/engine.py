@@ -66,7 +66,8 @@ class Engine:
         return known[source.device]
 
     def submit(self, source: Source, sequences: list[Sequence]) -> None:
-        sources = {one: source._replace(logits_processor=one.settings.sampling.logits_processor) for one in sequences}
+        processors = ((one, one.settings.sampling.logits_processor) for one in sequences)
+        sources = {one: source if own is None else source._replace(logits_processor=own) for one, own in processors}
         self._send(functools.partial(self._backlog.update, sources))
 
     def cancel(self, sequences: Iterable[Sequence]) -> None:

@@ -62,6 +62,10 @@ class Scheduler:
                 break
             active.append(sequence)
             self._prefill(sequence, plan, prefill_pages)
+        # A new batch reads all its prompts first, so that no step runs part full. It does so over several launches,
+        # because the device would stand idle while one for them all was planned.
+        if len(plan.prefill) == prefill_pages > 0 and not any(one.generated + one.queued for one in active):
+            return plan
         for sequence in active:
             if sequence.is_decoding and not (sequence.matcher and sequence.queued):
                 most = sequence.matcher.prepare(steps) if sequence.matcher else steps

@@ -37,7 +37,7 @@ _CPU_POOL_BYTES = 320 * 2**20
 # A lone row's long launch is kept to this if its text is awaited, or if its model is larger and so its steps are slow.
 _SHORT_LAUNCH, _SMALL_MODEL_BYTES = 64, 400 * 2**20
 _NARROWEST_TABLE, _TABLE_GROWTH = 1024, 16  # in tokens
-_CHUNKS_BETWEEN_DECODES, _CHUNKS_WITH_NO_DECODE = 2, 32
+_CHUNKS_A_LAUNCH = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,8 +95,7 @@ class Sizes:
                     steps = min(steps, _SHORT_LAUNCH)
         if devices.platform() == "cpu" and scheduler.running and not any(one.unscheduled for one in scheduler.running):
             return steps, 0  # Its pool is small. Once these are read and free their pages, a whole batch can join.
-        is_decoding = any(one.is_decoding for one in scheduler.running)
-        return steps, self.prefill_rows[-1] * (_CHUNKS_BETWEEN_DECODES if is_decoding else _CHUNKS_WITH_NO_DECODE)
+        return steps, self.prefill_rows[-1] * _CHUNKS_A_LAUNCH
 
 
 def padded(sizes: tuple[int, ...], needed: int) -> int:

@@ -112,3 +112,19 @@ def test_a_prefix_is_read_once_and_the_least_recently_used_goes_first():
     a, b, c = ([token] * (2 * PAGE + 1) for token in (1, 2, 3))
     assert [pages_read(a, a, a), pages_read(b), pages_read(a), pages_read(c)] == [2, 2, 0, 2]
     assert [pages_read(a), pages_read(b)] == [0, 1]
+
+
+def test_a_new_batch_reads_all_its_prompts_first_but_a_running_one_waits_for_none():
+    scheduler = Scheduler(PAGE, 8)
+    scheduler.pages.grow(100)
+
+    def launches(first_ids):
+        """(pages of prefill, rows of decode) in each of three launches, after three prompts of two pages arrive."""
+        for id in first_ids:
+            scheduler.add(Sequence(id_array([id] * (2 * PAGE + 1)), 50, SETTINGS))
+        for _ in range(3):
+            scheduler.launched(plan := scheduler.schedule(1, 4))
+            yield len(plan.prefill), len(plan.decode)
+
+    assert list(launches([1, 2, 3])) == [(4, 0), (2, 3), (0, 3)]
+    assert list(launches([4, 5, 6])) == [(4, 5), (2, 6), (0, 6)]
