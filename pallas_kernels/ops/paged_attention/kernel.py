@@ -62,7 +62,8 @@ def write_pages(
     mosaic.launch(
         body, name="write_pages", interpret=interpret, out_type=(), grid=(rows, kv_heads), grid_names=("row", "head")
     )(qkv, cache_refs, pages, lengths, layer.reshape(1))
-    return in_place((jax.freeze(cache_refs[0]), jax.freeze(cache_refs[1])))
+    # One at a time: XLA would take the pair for the kernel's own result, and log a warning for each layer.
+    return in_place(jax.freeze(cache_refs[0])), in_place(jax.freeze(cache_refs[1]))
 
 
 def unsupported(q: jax.Array, keys: Cache, scale: float, backend: Backend) -> str | None:
