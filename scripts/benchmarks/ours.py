@@ -33,6 +33,15 @@ def hooked_decode() -> Timed:
     return decoding(gpt2_jax.with_hooks(_model("124M"), {"h.6": steer}), 1)
 
 
+def bfloat16_decode(batch: int) -> Timed:
+    return decoding(models.with_random_weights(abstract_model(SIZES["124M"], dtype="bfloat16")).model, batch)
+
+
+def exact_gelu_decode() -> Timed:
+    shapes = abstract_model(gpt2_jax.GPT2Config(activation_function="gelu"))
+    return decoding(models.with_random_weights(shapes).model, 1)
+
+
 def op_by_op_decode(size: str, batch: int) -> Timed:
     """A hook that does nothing keeps a model off the persistent kernel."""
     return decoding(gpt2_jax.with_hooks(_model(size), {"embed": lambda x, _: x}), batch)

@@ -77,10 +77,11 @@ def test_quantised_weights_and_a_quantised_cache_step_in_kernels(build):
     assert kernels == {"embed", "layer_norm", "quantized_linear", "decode_attention"}
 
 
-def test_sampling_in_bfloat16_with_a_window(build):
+@pytest.mark.parametrize("batch", [1, 32])
+def test_sampling_in_bfloat16_with_a_window(build, batch):
     model = model_of("124M", dtype="bfloat16", window=128)
-    kernels = kernels_in(build(functools.partial(generate, top_p=0.9), model, Shape((1, 100), jnp.int32)))
-    assert kernels >= PREFILL | {"decode_attention", "sample"}
+    kernels = kernels_in(build(functools.partial(generate, top_p=0.9), model, Shape((batch, 100), jnp.int32)))
+    assert kernels >= PREFILL | {"decode_step", "sample"}
 
 
 @needs_compiler

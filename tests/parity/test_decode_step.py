@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -93,6 +94,28 @@ def test_a_llamas_block_over_pages_of_which_one_is_missing():
 @pytest.mark.parametrize("activation", ["gelu", "relu"])
 def test_one_row_over_pages_with_another_activation(activation):
     check_paged(arguments([70], layers=1, block=block_of(1, hidden=64, activation=activation), capacity=128))
+
+
+@pytest.mark.parametrize(
+    ("rows", "block"),
+    [
+        pytest.param(1, block_of(1), marks=pytest.mark.slow),
+        pytest.param(2, block_of(1), marks=pytest.mark.slow),
+        *(pytest.param(*case, marks=needs_gpu) for case in [(1, block_of(12)), (32, llama(9, 3, 1536))]),
+    ],
+)
+def test_bfloat16_blocks_under_a_float16_head(rows, block):
+    lengths = 90 - np.arange(rows)
+    given = arguments(lengths, layers=1, block=block, dtype=jnp.bfloat16)
+    given[1] = arguments(lengths, layers=1, block=block)[1]
+    check(given)
+    # With blocks that add nothing, no rounding to bfloat16 lies between the embedding and the logits.
+    given[0] = dataclasses.replace(given[0], matrices=0 * given[0].matrices)
+
+    def logits(*given, backend):
+        return decode_step(*given, vocab_size=VOCAB, backend=backend).logits
+
+    assert_parity(logits, *given, kernel_dtype=np.float16)
 
 
 def check_quantised(kind, lengths, block):

@@ -67,6 +67,7 @@ class Consumer:
     boxes: exchange.Mailboxes
     outputs: Outputs
     operands: Operands
+    head_operands: Operands  # the same, in the head's dtype
     reduction: ReductionScratch
     twice: Ref | None  # [128] of shared memory, through which a head's halves are swapped
     mail: exchange.Exchange
@@ -75,8 +76,10 @@ class Consumer:
 
     def run(self, only: jax.Array | None) -> None:
         norms = {"attention_norm": functools.partial(self.norm, 0), "mlp_norm": functools.partial(self.norm, 1)}
-        names = ("embed", "qkv", "attend", "append", "out", "up", "down", "head", "argmax")
-        self.schedule.run(norms | {name: getattr(self, name) for name in names}, only)
+        norms["last_norm"] = functools.partial(self.norm, 0, is_last=True)
+        names = ("embed", "qkv", "attend", "append", "out", "up", "down", "argmax")
+        head = dataclasses.replace(self, operands=self.head_operands).head
+        self.schedule.run(norms | {name: getattr(self, name) for name in names} | {"head": head}, only)
 
     def embed(self, layer: Any, row: jax.Array, slots: jax.Array) -> jax.Array:
         """One row's token and position -> the first layer's input. A bad id or position gives NaN."""
@@ -90,9 +93,12 @@ class Consumer:
             self.mail.publish(box, x if part == 0 else filled(x.shape, 0, _EMBEDDING), _EMBEDDING)
         return slots
 
-    def norm(self, which: int, layer: Any, row: jax.Array, slots: jax.Array) -> jax.Array:
+    def norm(self, which: int, layer: Any, row: jax.Array, slots: jax.Array, is_last: bool = False) -> jax.Array:
         """One row of the residual stream -> its norm, for batches of several rows."""
-        self.mail.publish(self.boxes.activations.at[layer, NORMED + which, row], self._normed(which, layer, row), _ROW)
+        box, x = self.boxes.activations.at[layer, NORMED + which, row], self._normed(which, layer, row)
+        if is_last and (dtype := self.inputs.head.dtype) != box.dtype:  # The mailbox then only carries the bits.
+            x = lax.bitcast_convert_type(x.astype(dtype), box.dtype)
+        self.mail.publish(box, x, _ROW)
         return slots
 
     def qkv(self, layer: Any, tile: jax.Array, slots: jax.Array) -> jax.Array:
@@ -320,10 +326,11 @@ class Consumer:
         if rows == 1:
             self._put(0, *self.mail.receive([box.at[0]], _ROW, columns=self._padded_width))
             return
-        step = max(_MOST_RECEIVED // width // 8, 1) * 8
+        step, dtype = max(_MOST_RECEIVED // width // 8, 1) * 8, self.operands.x_smem.dtype
         for top in range(0, rows, step):
             part = pl.ds(top, min(step, rows - top))
-            self._put(part, *self.mail.receive([box.at[part]], ROWS))
+            (x,) = self.mail.receive([box.at[part]], ROWS)
+            self._put(part, x if x.dtype == dtype else lax.bitcast_convert_type(x, dtype))
 
     def _put(self, rows: Any, x: jax.Array) -> None:
         self.multiplier.put(self.operands.x_smem, rows, x)

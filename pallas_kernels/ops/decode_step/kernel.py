@@ -53,9 +53,7 @@ def unsupported(
         return f"the persistent kernel needs a quantised MLP to be a multiple of {block.width} wide"
     if isinstance(tables.head, Int8Matrix):
         return mosaic.unsupported_dtype([jnp.float16], dtype)
-    if tables.head.dtype != dtype:
-        return f"the persistent kernel needs one dtype, not a {tables.head.dtype} head and a {dtype} cache"
-    return mosaic.unsupported_dtype(mosaic.HALF_FLOATS, dtype)
+    return mosaic.unsupported_dtype(mosaic.HALF_FLOATS, dtype, tables.head.dtype)
 
 
 @sequential_under_vmap
@@ -96,15 +94,29 @@ def decode_step(
     )
 
     def body(inputs: Inputs, mail_refs: list[Ref], outputs: Outputs, phase_ref: Ref, *shared: Any) -> None:
-        (operands, reduction, twice), only = shared, None if phase_ref is None else phase_ref[0]
+        (buffers, reduction, twice), only = shared, None if phase_ref is None else phase_ref[0]
         boxes = Mailboxes.within(schedule, *mail_refs)
         mail = exchange.Exchange(boxes.abort_flag, schedule.spin_limit, interpret)
-        producer = Producer(schedule, inputs, outputs, operands.ring, multiplier, head_multiplier)
+        operands, head_operands = (_view(buffers, index) if is_mixed else buffers for index in range(2))
+        producer = Producer(schedule, inputs, outputs, operands.ring, head_operands.ring, multiplier, head_multiplier)
         consumer = Consumer(
-            schedule, inputs, boxes, outputs, operands, reduction, twice, mail, multiplier, head_multiplier
+            schedule,
+            inputs,
+            boxes,
+            outputs,
+            operands,
+            head_operands,
+            reduction,
+            twice,
+            mail,
+            multiplier,
+            head_multiplier,
         )
         mosaic.specialise(1, lambda: producer.run(only), lambda: consumer.run(only))
 
+    scratch = _operands_scratch(schedule, multiplier, keys.dtype)
+    if is_mixed := head.dtype != keys.dtype:
+        scratch = _overlaid(scratch, _operands_scratch(schedule, head_multiplier, head.dtype), interpret)
     params: dict[str, Any] = {"approx_math": True, "lowering_semantics": plgpu.LoweringSemantics.Lane}
     if tuning.profile_dir:
         params |= {"profile_space": _PROFILED_SPANS, "profile_dir": tuning.profile_dir, "profile_bounds_check": True}
@@ -114,7 +126,7 @@ def decode_step(
         interpret=interpret,
         params=params,
         scratch_types=[
-            _operands_scratch(schedule, multiplier, keys.dtype),
+            scratch,
             ReductionScratch.scratch(TILE),
             None if rotation is None else plgpu.SMEM((2 * TILE,), jnp.float32),
         ],
@@ -159,6 +171,20 @@ def _operands_scratch(schedule: Schedule, multiplier: Multiplier, dtype: np.dtyp
     return Operands(Ring.scratch(slots, readers=1, copies=2), x, y)
 
 
+def _overlaid(layers: Operands, head: Operands, interpret: bool) -> Operands:
+    """A bfloat16 model's head is float16, so the ring's slots and the input each get a view in both dtypes."""
+
+    def views(*both: Any) -> Any:
+        return both if interpret else plgpu.RefUnion(*both)  # the interpreter has no aliases
+
+    ring = layers.ring._replace(smem=views(layers.ring.smem, head.ring.smem))
+    return Operands(ring, views(layers.x_smem, head.x_smem), layers.y_smem)
+
+
+def _view(overlaid: Operands, index: int) -> Operands:
+    return Operands(overlaid.ring._replace(smem=overlaid.ring.smem[index]), overlaid.x_smem[index], overlaid.y_smem)
+
+
 @dataclasses.dataclass(frozen=True)
 class Producer:
     """Streams into the ring whatever this block's tasks will multiply or attend to.
@@ -171,12 +197,14 @@ class Producer:
     inputs: Inputs
     outputs: Outputs
     ring: Ring
+    head_ring: Ring  # the same, in the head's dtype
     multiplier: Multiplier
     head_multiplier: Multiplier
 
     def run(self, only: jax.Array | None) -> None:
         matrices = {name: functools.partial(self.matrix, name) for name in ("qkv", "out", "up", "down")}
-        slots = self.schedule.run({**matrices, "attend": self.cache, "head": self.head}, only)
+        head = dataclasses.replace(self, ring=self.head_ring).head
+        slots = self.schedule.run({**matrices, "attend": self.cache, "head": head}, only)
         # Every waiter must observe the barriers' last phases.
         pl.loop(jnp.maximum(slots - self.schedule.in_flight, 0), slots)(self._wait)
         self.ring.drain(slots)

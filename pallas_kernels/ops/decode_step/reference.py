@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from pallas_kernels.common.activations import ACTIVATIONS
 from pallas_kernels.common.quantized import dequantized
@@ -48,7 +49,7 @@ def decode_step(
         matrices = matrices.dequantize().astype(dtype).reshape(layers, -1, block.width)
     x = embed(token, lengths, dequantized(tables.tokens, jnp.float32), tables.positions, vocab_size=vocab_size)
 
-    def norm(x: jax.Array, index: int) -> jax.Array:
+    def norm(x: jax.Array, index: int, dtype: DTypeLike = dtype) -> jax.Array:
         scale, bias = stack.norms[index]
         return jnp.asarray(
             layer_norm(x, scale, bias, None, epsilon=epsilon, out_dtype=dtype, centre=not block.rms_norm)
@@ -73,6 +74,7 @@ def decode_step(
         hidden = activation(dense(normed, layer, "gate")) * up if block.gated else activation(up)
         for cut, part in enumerate(jnp.split(hidden.astype(dtype), block.cuts, axis=1)):
             x += dense(part, layer, "down", cut)
-    logits = affine(norm(x, 2 * layers), dequantized(tables.head, dtype), None)[:, :vocab_size]
+    head = dequantized(tables.head, dtype)
+    logits = affine(norm(x, 2 * layers, head.dtype), head, None)[:, :vocab_size]
     best, normaliser = jax.lax.argmax(logits, 1, jnp.int32), jax.nn.logsumexp(logits, 1)
     return Step(logits, normaliser, best, logits.max(1) - normaliser, jnp.array(False), keys, values)

@@ -143,7 +143,7 @@ class Schedule(Tuning):
             "up": self.block.cuts * self.tiles,
             "down": self.block.cuts * self.tiles,
         }
-        ending = {"attention_norm": norms, "head": self.blocks, "argmax": self.batch}
+        ending = {"last_norm": norms, "head": self.blocks, "argmax": self.batch}
         return {"embed": self.rows}, {k: n for k, n in layer.items() if n}, {k: n for k, n in ending.items() if n}
 
     @property
