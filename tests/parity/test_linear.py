@@ -100,6 +100,29 @@ def test_blocks_that_take_several_tiles(tuning, few_multiprocessors):
     assert_parity(op, *operands(260, 192, 320), normal(3, (260, 320), np.float32), kernel_dtype=np.float16)
 
 
+@pytest.mark.slow
+def test_a_cluster_shares_its_weights(few_multiprocessors):
+    def op(*arrays, backend):
+        if backend == "reference":
+            return linear(*arrays, backend=backend)
+        options = dict(gelu=False, out_dtype=np.float16, tuning=kernel.Tuning(128, 192, cluster=2))
+        return jax.jit(functools.partial(kernel.linear, **options, interpret=backend == "interpret"))(*arrays, None)
+
+    assert_parity(op, *operands(512, 192, 384))
+
+
+@needs_hopper
+def test_an_mlp_on_the_rows_of_a_training_step():
+    """From this many rows the tiles differ."""
+    (x, *up), (_, *down) = operands(16384, 256, 768), operands(1, 768, 768)
+
+    def op(x, up, down, residual, backend):
+        out, pull_back = jax.vjp(lambda x: mlp(x, up, down, residual=residual, backend=backend), x)
+        return out, *pull_back(residual)
+
+    assert_parity(op, x, tuple(up), tuple(down), normal(3, (16384, 768), np.float32), kernel_dtype=np.float16)
+
+
 @pytest.mark.parametrize("options", [{}, {"gelu": True}, {"gate": "silu"}], ids=["plain", "gelu", "gate"])
 def test_gradients(options):
     def gradients(cotangent, *arrays, backend):

@@ -34,14 +34,21 @@ class Tuning:
     tile_m: int
     tile_n: int
     tile_k: int = 64
+    cluster: int = 1  # blocks that take tiles one below another, and fetch the weights from L2 once between them
 
     @property
     def stages(self) -> int:
         return _RING_BYTES // (2 * (self.tile_m + self.tile_n) * self.tile_k)
 
 
+# Long products hold the card at its power limit, and these tiles move the fewest bytes out of L2.
+_FOR_MANY_ROWS = Tuning(128, 192, cluster=2)
+
+
 def tuning_for(rows: int, outputs: int, gated: bool) -> Tuning:
     """The largest tile that still gives most multiprocessors one."""
+    if rows >= 16384 and rows % 256 == 0 and outputs % _FOR_MANY_ROWS.tile_n == 0 and not gated:
+        return _FOR_MANY_ROWS
     for tuning in (Tuning(128, 128), Tuning(64, 128), Tuning(64, 64, 128)):
         tiles = pl.cdiv(rows, tuning.tile_m) * pl.cdiv(outputs, tuning.tile_n)
         if tiles >= 0.7 * sm_count() and rows > tuning.tile_m - WGMMA_ROWS:
@@ -147,16 +154,19 @@ def linear(
     outputs = len(weight) // parts
     config = tuning or tuning_for(rows, len(weight), gated=bool(gate))
     tile_m, tile_n, tile_k = config.tile_m, config.tile_n // parts, config.tile_k
-    piece = min(tile_n, _PIECE_BYTES // jnp.dtype(out_dtype).itemsize)
-    tiles_m, tiles_n, steps = pl.cdiv(rows, tile_m), pl.cdiv(outputs, tile_n), pl.cdiv(x.shape[1], tile_k)
-    blocks = min(sm_count(), tiles_m * tiles_n)
+    piece = math.gcd(tile_n, _PIECE_BYTES // jnp.dtype(out_dtype).itemsize)
+    span, peers = config.cluster * tile_m, "peer" if config.cluster > 1 else None  # a cluster's rows
+    tiles_m, tiles_n, steps = pl.cdiv(rows, span), pl.cdiv(outputs, tile_n), pl.cdiv(x.shape[1], tile_k)
+    blocks = min(sm_count() // config.cluster, tiles_m * tiles_n)
 
     def corner(turn: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Where this block's tile begins. Neighbours share a slice of the larger operand, which is then read once."""
         tile = lax.axis_index("block") + turn * blocks
         if rows >= outputs:
-            return div(tile, tiles_n) * tile_m, rem(tile, tiles_n) * tile_n
-        return rem(tile, tiles_m) * tile_m, div(tile, tiles_m) * tile_n
+            down, across = div(tile, tiles_n), rem(tile, tiles_n)
+        else:
+            down, across = rem(tile, tiles_m), div(tile, tiles_m)
+        return down * span + (lax.axis_index(peers) * tile_m if peers else 0), across * tile_n
 
     def body(
         x_ref: Ref, w_ref: Ref, epilogue_refs: tuple[Ref, Ref], out_ref: Ref, kept_refs: list[Ref], ring: Ring,
@@ -173,7 +183,7 @@ def linear(
                 depth = pl.ds(k * tile_k, tile_k)
                 weights = (w_ref.at[pl.ds(start, tile_n), depth] for start in starts)
                 sources = x_ref.at[pl.ds(top, tile_m), depth], *weights
-                ring.in_lane(rem(turn, _CONSUMERS)).load(turn * steps + k, *sources)
+                ring.in_lane(rem(turn, _CONSUMERS)).load(turn * steps + k, *sources, peers=peers)
 
         def consume(turn: jax.Array) -> None:
             me = lax.axis_index("warpgroup")
@@ -210,12 +220,14 @@ def linear(
         params={"approx_math": True},
         out_type=(out_type, [out_type] * (parts if keep else 0)),
         scratch_types=[
-            Ring.scratch(slots, readers=1, copies=1 + parts, lanes=_CONSUMERS),
+            Ring.scratch(slots, readers=1, copies=1 + parts, lanes=_CONSUMERS, peers=peers),
             mosaic.swizzled((_CONSUMERS, tile_m, piece), out_dtype),
             plgpu.Barrier(num_barriers=_CONSUMERS),
         ],
         grid=(blocks,),
         grid_names=("block",),
+        cluster=(config.cluster,) if peers else (),
+        cluster_names=(peers,) if peers else (),
         num_threads=_CONSUMERS + 1,
         thread_name="warpgroup",
     )(x, weight, (bias, residual))
