@@ -37,6 +37,7 @@ PREFILL_CHUNK = {"cpu": 1024, "accelerator": 4096}
 # The persistent kernel gives a head's keys to one or two blocks. Op by op, a long row's are shared among all.
 _LONGEST_PERSISTENT = 2048
 _WIDEST_PERSISTENT_LLAMA = 1024  # On an H100 the kernel wins at a width of 576, and loses at 2,048.
+_WIDEST_PAST_32_ROWS = 768  # It wins there for 64 rows of floats, and is level for SmolLM2.
 _TIMED_OUT = "the persistent decode kernel timed out, since its blocks could not all run at once"
 
 
@@ -343,6 +344,8 @@ def _obstacle(model: Model, rows: int, cache_dtype: np.dtype | None) -> str | No
             return "the persistent kernel rotates only a whole head, by its halves"
         if config.hidden_size > _WIDEST_PERSISTENT_LLAMA:
             return f"op by op is faster for a Llama over {_WIDEST_PERSISTENT_LLAMA:,} wide"
+    if rows > 32 and (config.hidden_size > _WIDEST_PAST_32_ROWS or QuantizationConfig.of(model)):
+        return f"over 32 rows, the persistent kernel runs only float models up to {_WIDEST_PAST_32_ROWS} wide"
     if cache_dtype != model.dtype:
         return f"the persistent kernel needs a {model.dtype.name} cache, not {cache_dtype.name}"
     tables = jax.eval_shape(_tables, model)

@@ -156,6 +156,7 @@ def test_quantised_matrices():
         ("int4/64", 1, block_of(25)),
         ("int8", 1, block_of(12)),
         ("int8", 20, block_of(12)),
+        ("int8", 64, block_of(12)),
         ("int4/64", 1, llama(8, 2, 1024)),
     ],
 )
@@ -204,7 +205,9 @@ def test_ties_go_to_the_lowest_id():
 
 
 @needs_gpu
-@pytest.mark.parametrize(("rows", "heads"), [(1, 12), (8, 12), (32, 12), (1, 16), (3, 20), (1, 25), (9, 25)])
+@pytest.mark.parametrize(
+    ("rows", "heads"), [(1, 12), (8, 12), (32, 12), (64, 12), (1, 16), (57, 16), (3, 20), (1, 25), (9, 25)]
+)
 def test_every_width_with_all_blocks_at_once(rows, heads):
     check(arguments(np.arange(rows) * 37 % 300 + 600 // rows, heads=heads, capacity=1024))
 
@@ -214,7 +217,7 @@ def test_every_width_with_all_blocks_at_once(rows, heads):
     ("rows", "block"),
     [
         *((rows, block_of(12)) for rows in (1, 32)),
-        *((rows, llama(9, 3, 1536)) for rows in (1, 32)),
+        *((rows, llama(9, 3, 1536)) for rows in (1, 40)),
         *((rows, llama(32, 8, 8192)) for rows in (1, 9)),
         (1, llama(14, 2, 4864)),
     ],

@@ -28,7 +28,7 @@ from pallas_kernels.ops.decode_step.reference import Rotation, Step
 from pallas_kernels.ops.decode_step.schedule import ROW_MULTIPLE, Inputs, Outputs, Schedule, Tuning, tuning_for
 from pallas_kernels.ops.decode_step.weights import TILE, Block, Stack, Tables, Tiles
 
-_WIDEST, _MOST_ROWS = 2048, 32
+_WIDEST = 2048
 _WIDEST_MLP, _MOST_CUTS = 8192, 8  # A task holds a row of each cut's share of the stream in registers.
 _INTERPRETED_BLOCKS = 3  # the interpreter's time goes with the blocks
 _PROFILED_SPANS, _PROFILE_BYTES = 500, 13 * 1024
@@ -40,8 +40,8 @@ def unsupported(
     block: Block, tables: Tables, batch: int, dim: int, slots: int, dtype: np.dtype, *, paged: bool = False
 ) -> str | None:
     """`slots` are those of a row of the cache, or of a page."""
-    if batch > _MOST_ROWS:
-        return f"the persistent kernel takes up to {_MOST_ROWS} rows, not {batch}"
+    if batch > (most := 64 if block.width <= _WIDEST // 2 else 32):  # Each block holds them all in shared memory.
+        return f"the persistent kernel takes up to {most} rows of this width, not {batch}"
     if dim != TILE or block.width > _WIDEST:
         heads = block.width // dim
         return f"the persistent kernel takes up to {_WIDEST // TILE} heads of dim {TILE}, not {heads} of dim {dim}"
