@@ -88,10 +88,15 @@ def decode(
     return Pool(cache.keys, cache.values, ids), result, (output.top_tokens, output.top_logprobs)
 
 
-PREFILL = jax.jit(prefill, donate_argnames="pool", compiler_options=devices.NO_AUTOTUNING)
-_jit_decode = functools.partial(jax.jit, decode, donate_argnames="pool", static_argnames="static")
+def _jit(function: Any, options: dict[str, Any], static: tuple[str, ...] = ()) -> jax.stages.Wrapped:
+    # This pass counts a full pool three times, though it is updated in place, and warns that memory will run out.
+    options = options | {"xla_disable_hlo_passes": "rematerialization"}
+    return jax.jit(function, donate_argnames="pool", static_argnames=static, compiler_options=options)
+
+
+PREFILL = _jit(prefill, devices.NO_AUTOTUNING)
 # By whether the persistent kernel runs.
-DECODE = {True: _jit_decode(compiler_options=devices.NO_AUTOTUNING), False: _jit_decode(compiler_options=_ONE_GRAPH)}
+DECODE = {True: _jit(decode, devices.NO_AUTOTUNING, ("static",)), False: _jit(decode, _ONE_GRAPH, ("static",))}
 
 
 @dataclasses.dataclass(frozen=True)

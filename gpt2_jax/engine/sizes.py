@@ -25,8 +25,8 @@ _TUNING = {
     "cpu": _Tuning(16, (1, 4, 16, 32), (2, 8, 32), (4, 4, 4), {}, 24 * 2**20, 4),
     "accelerator": _Tuning(
         page_size=64,
-        rows=(1, 8, 32, 128, 256, 512, 1024),
-        prefill_rows=(2, 16, 128),
+        rows=(1, 8, 32, 64, 128, 256, 384, 512, 768, 1024),
+        prefill_rows=(2, 16, 64, 128),
         steps=(256, 32, 16),
         together={"prefill": (2, 16), "decode": (8, 32)},
         first_pool_bytes=1280 * 2**20,

@@ -22,6 +22,8 @@ from pallas_kernels.ops.decode_attention.quantized import Cache, QuantizedCache
 _WIDEST, _LARGEST_GROUP = 256, 128
 # Joining the splits takes another launch, which costs about as much as streaming this many keys.
 _SHORTEST_SPLIT = 512
+# A page's floats are copied this many keys at a time, so that little is read past the end of a row.
+_KEYS_A_COPY = 32
 
 
 def unsupported(qkv: jax.Array, keys: Cache, paged: bool, backend: Backend) -> str | None:
@@ -101,7 +103,10 @@ def decode_attention[C: Cache](
     bits, groups = keys.bits if isinstance(keys, QuantizedCache) else 16, heads // cores.queries  # a block a group
     tuning = tuning_for(batch * groups, cores.queries, dim, bits, window)
     # Of a block's first token: no copy may leave its page, or start inside 16 bytes of a quantised cache's ranges.
-    alignment = math.gcd(tuning.block_kv, page_size) if paged else 1 if bits == 16 else 4
+    if paged:
+        alignment = math.gcd(_KEYS_A_COPY if bits == 16 else tuning.block_kv, page_size)
+    else:
+        alignment = 1 if bits == 16 else 4
 
     split_sizes = None
     if tuning.splits > 1:
