@@ -4,6 +4,7 @@ import gc
 import ipaddress
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 
@@ -13,6 +14,9 @@ from gpt2_jax.checks import check_integer
 from gpt2_jax.engine.executor import Worker
 from gpt2_jax.server.app import Service
 from gpt2_jax.server.guards import Access
+
+# The GPU stands idle while the engine's thread waits to take the interpreter from the server's, by default for 5 ms.
+_SWITCH_INTERVAL = 0.0003
 
 
 def bind(host: str, port: int, api_key: str | None) -> tuple[socket.socket, Access]:
@@ -51,6 +55,7 @@ def run(service: Service, listener: socket.socket, on_warm: Callable[[], object]
     def warm_up() -> None:
         service.warm_up()
         gc.freeze()  # A full collection would otherwise walk all of JAX, while every request waits.
+        sys.setswitchinterval(_SWITCH_INTERVAL)
         on_warm()
 
     listener.listen(config.backlog)

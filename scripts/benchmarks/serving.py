@@ -168,12 +168,16 @@ def main() -> None:
     with mock.patch.dict(SIZES, {"124M": GPT2Config(n_layer=1, n_embd=16, n_head=1, n_positions=64)} if TINY else {}):
         lm = ours.language_model("124M")
     listener, access = process.bind("127.0.0.1", 0, None)
-    start = time.perf_counter()
+    start, plain_interval = time.perf_counter(), sys.getswitchinterval()
 
     def measure() -> None:
         print(f"warm after {time.perf_counter() - start:.1f} s")
+        servers_interval = sys.getswitchinterval()
+        sys.setswitchinterval(plain_interval)  # The library is timed as it runs with no server.
         engine = library(lm)
+        sys.setswitchinterval(servers_interval)
         over_http(lm, engine, process.url_of(listener) + "/v1/completions", pool)
+        sys.setswitchinterval(plain_interval)
         file_to_file(lm, engine)
         grammars(lm)
         print(f"{time.perf_counter() - start:.0f} s in all")
