@@ -49,6 +49,7 @@ def test_the_copy_goes_with_its_model():
 
 def test_other_models_and_batches_go_op_by_op():
     model = tiny_model(backend=KERNELS, **SMALL)
+    assert stack_for(model, 256, None) is None
     assert stack_for(model, 64, None) is not None and stack_for(model, 65, None) is None
     assert stack_for(model, 1, KVCache.create(model, 1, dtype="bfloat16")) is None
     assert Runner.for_decoding(model, 1, length=100_000).stack is None
