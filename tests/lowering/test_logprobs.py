@@ -25,4 +25,4 @@ def test_llamas_heads(build, width, vocab_size):
         return loss, token, token_logprobs(hidden, head, targets, backend="pallas")
 
     shapes = Shape((8192, width), jnp.float16), Shape((vocab_size, width), jnp.float16), Shape((8192,), jnp.int32)
-    assert build(heads, *shapes).count("custom_call @mosaic_gpu") == 3
+    assert build(heads, *shapes).count("custom_call @mosaic_gpu") == 5  # of which the loss has three

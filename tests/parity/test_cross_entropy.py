@@ -75,6 +75,14 @@ def test_a_mask_of_floats_weighs_each_row(kernels, use_kernel):
     assert not any(part.any() for part in jax.tree.leaves(nothing))
 
 
+@pytest.mark.parametrize("rows", [6, pytest.param(600, marks=pytest.mark.slow)])
+def test_rows_whose_likeliest_token_is_neither_common_nor_their_target(rows):
+    """Their first exponentials overflow 16 bits, or even 32. The head also has a whole tile of padding."""
+    head, targets = normal(1, (1536, 64), np.float16, 0.125), jnp.resize(jnp.array([3, 1100, 7, 1050, 9, 1100]), rows)
+    hidden = normal(0, (rows, 64), np.float16).at[-6:].add(head[1100] * np.float16([0, 30, 11, 30, 150, 0])[:, None])
+    assert_parity(loss_and_gradients, hidden, head, targets, vocab_size=1200, kernel_dtype=np.float16)
+
+
 def test_float16_keeps_the_gradient_of_unlikely_tokens(kernels):
     """Each has a probability of 1e-8, below float16's least number."""
     hidden = jnp.zeros((8, 64), np.float16).at[:, 0].set(128)

@@ -57,7 +57,7 @@ def test_a_shrunk_result_is_noticed(monkeypatch, case):
     def shrinking(body, *, name, **options):
         def run(*arrays):
             results, structure = jax.tree.flatten(launch(body, name=name, **options)(*arrays))
-            if name == kernel:
+            if name == kernel and index < len(results):  # A launch that works in place returns less.
                 results[index] = (0.9 * results[index]).astype(results[index].dtype)
             return jax.tree.unflatten(structure, results)
 
