@@ -37,7 +37,8 @@ def mosaic_gelu_tanh(x: jax.Array) -> jax.Array:
 
 def mosaic_gelu_tanh_slope(x: jax.Array) -> jax.Array:
     sigmoid = _gelu_sigmoid(x)
-    return sigmoid + sigmoid * (1 - sigmoid) * x * (GELU_LINEAR + 3 * GELU_CUBIC * (x * x))
+    gelu = x * sigmoid
+    return sigmoid + (gelu - gelu * sigmoid) * (GELU_LINEAR + 3 * GELU_CUBIC * (x * x))
 
 
 def _gelu_sigmoid(x: jax.Array) -> jax.Array:

@@ -117,7 +117,10 @@ def test_an_mlp_on_the_rows_of_a_training_step():
     (x, *up), (_, *down) = operands(16384, 256, 768), operands(1, 768, 768)
 
     def op(x, up, down, residual, backend):
-        out, pull_back = jax.vjp(lambda x: mlp(x, up, down, residual=residual, backend=backend), x)
+        def layer(x, bias):
+            return mlp(x, (up[0], bias), down, residual=residual, backend=backend)
+
+        out, pull_back = jax.vjp(layer, x, up[1])
         return out, *pull_back(residual)
 
     assert_parity(op, x, tuple(up), tuple(down), normal(3, (16384, 768), np.float32), kernel_dtype=np.float16)

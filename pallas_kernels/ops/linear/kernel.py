@@ -8,7 +8,7 @@ With a gate, a tile's left half is the gate's product and its right half the up 
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,8 @@ from pallas_kernels.common.ring import Ring
 _CONSUMERS = 2
 _RING_BYTES = 160 * 1024
 _PIECE_BYTES = 256  # of each row of a tile, stored at a time
+
+type Role = Literal["keep inputs", "keep slope", "backward"]  # of a call, in a gradient
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,13 +77,20 @@ def activate(parts: list[jax.Array], gelu: bool, gate: str | None) -> jax.Array:
     return mosaic_gelu_tanh(parts[0]) if gelu else parts[0]
 
 
+def _columns_by_warp(width: int) -> Any:
+    """Gives each warp whole columns. A sum across warps would race, in scratch memory that the consumers share."""
+    tiling = plgpu.Tiling(((8, width), (8, width // 4), (width // 16,)))
+    return plgpu.Layout.TILED(tiling, (-4,), (-3, -2), -1)
+
+
 class _Epilogue(NamedTuple):
     """A consumer's epilogue. A tile leaves in pieces, each through the buffer that its residual arrived in."""
 
     bias_ref: Ref | None
     residual_ref: Ref | None
     out_ref: Ref
-    kept_refs: list[Ref]  # for the activation's inputs, if a gradient needs them
+    kept_refs: list[Ref]  # for the activation's inputs or its slope, if a gradient needs them
+    sums_ref: Ref | None  # [rows / tile_m, outputs]: for the sums of each tile's columns
     smem: Ref  # [tile_m, piece]
     loaded: Ref
 
@@ -95,7 +104,7 @@ class _Epilogue(NamedTuple):
             plgpu.copy_gmem_to_smem(self._window(self.residual_ref, top, left), self.smem, self.loaded)
 
     def finish(
-        self, parts: list[jax.Array], top: jax.Array, left: jax.Array, gelu: bool, gate: str | None, backward: bool
+        self, parts: list[jax.Array], top: jax.Array, left: jax.Array, gelu: bool, gate: str | None, role: Role | None
     ) -> None:
         """`parts` is a piece of the product, or with a gate the same piece of both products."""
         if self.bias_ref is not None:
@@ -105,18 +114,21 @@ class _Epilogue(NamedTuple):
         for index, ref in enumerate(self.kept_refs):
             if index:
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            self._store(ref, parts[index], top, left)
+            self._store(ref, mosaic_gelu_tanh_slope(parts[0]) if role == "keep slope" else parts[index], top, left)
         y = activate(parts, gelu, gate)
         if self.kept_refs:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         if self.residual_ref is not None:
             plgpu.barrier_wait(self.loaded)
             arrived = self.smem[...].astype(jnp.float32)
-            y = y * mosaic_gelu_tanh_slope(arrived) if backward else y + arrived
+            y = y * arrived if role == "backward" else y + arrived
         self._store(self.out_ref, y, top, left)
 
     def _store(self, ref: Ref, y: jax.Array, top: jax.Array, left: jax.Array) -> None:
         self.smem[...] = y.astype(self.smem.dtype)
+        if self.sums_ref is not None:
+            sums = mosaic.load(self.smem, _columns_by_warp(y.shape[1])).sum(0)
+            self.sums_ref[div(top, y.shape[0]), pl.ds(left, y.shape[1])] = sums
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(self.smem, self._window(ref, top, left))
 
@@ -138,12 +150,13 @@ def linear(
     out_dtype: DTypeLike,
     interpret: bool,
     tuning: Tuning | None = None,
-    keep: bool = False,
-    backward: bool = False,
+    role: Role | None = None,
 ) -> Any:
-    """x [..., in] and weight [out, in] -> [..., out]. With `keep`, and no residual: (that, the activation's inputs).
+    """x [..., in] and weight [out, in] -> [..., out]. With a role in a gradient, it returns that and one more thing.
 
-    With `backward`, `residual` is a GELU's input, and its slope there multiplies the product.
+    - "keep inputs", with no residual: a list of the activation's inputs.
+    - "keep slope", with no residual: a list of one array, the GELU's slope.
+    - "backward", where `residual` is such a slope and multiplies the product: the float32 sums of the result's columns.
     """
     parts, rows = 2 if gate else 1, math.prod(x.shape[:-1])
     out_shape = (*x.shape[:-1], len(weight) // parts)
@@ -169,8 +182,8 @@ def linear(
         return down * span + (lax.axis_index(peers) * tile_m if peers else 0), across * tile_n
 
     def body(
-        x_ref: Ref, w_ref: Ref, epilogue_refs: tuple[Ref, Ref], out_ref: Ref, kept_refs: list[Ref], ring: Ring,
-        out_smem: Ref, residual_loaded: Ref,
+        x_ref: Ref, w_ref: Ref, epilogue_refs: tuple[Ref, Ref], out_ref: Ref, kept_refs: list[Ref], sums_ref: Ref,
+        ring: Ring, out_smem: Ref, residual_loaded: Ref,
     ) -> None:  # fmt: skip
         turns = div(tiles_m * tiles_n - lax.axis_index("block") + blocks - 1, blocks)
 
@@ -187,7 +200,7 @@ def linear(
 
         def consume(turn: jax.Array) -> None:
             me = lax.axis_index("warpgroup")
-            epilogue = _Epilogue(*epilogue_refs, out_ref, kept_refs, out_smem.at[me], residual_loaded.at[me])
+            epilogue = _Epilogue(*epilogue_refs, out_ref, kept_refs, sums_ref, out_smem.at[me], residual_loaded.at[me])
             top, left = corner(turn)
             epilogue.prepare(top, left)
             tile = ring.in_lane(me).matmul(turn * steps, steps, pl.ds(0, tile_m), pl.ds(tile_m, config.tile_n))
@@ -195,7 +208,7 @@ def linear(
                 if offset:
                     epilogue.prepare(top, left + offset)
                 pieces = [tile[:, start : start + piece] for start in range(offset, config.tile_n, tile_n)]
-                epilogue.finish(pieces, top, left + offset, gelu, gate, backward)
+                epilogue.finish(pieces, top, left + offset, gelu, gate, role)
 
         def producer() -> None:
             pl.loop(0, turns)(produce)
@@ -213,12 +226,14 @@ def linear(
     if residual is not None:
         residual = mosaic.pad_to_multiples(residual.reshape(rows, -1), row_multiple, 64)
     out_type = jax.ShapeDtypeStruct((x.shape[0], outputs), out_dtype)
-    results = mosaic.launch(
+    sums_type = jax.ShapeDtypeStruct((tiles_m * config.cluster, tiles_n * tile_n), jnp.float32)
+    extra_types = ([], sums_type) if role == "backward" else ([out_type] * (parts if role else 0), None)
+    *results, sums = mosaic.launch(
         body,
         name="linear",
         interpret=interpret,
         params={"approx_math": True},
-        out_type=(out_type, [out_type] * (parts if keep else 0)),
+        out_type=(out_type, *extra_types),
         scratch_types=[
             Ring.scratch(slots, readers=1, copies=1 + parts, lanes=_CONSUMERS, peers=peers),
             mosaic.swizzled((_CONSUMERS, tile_m, piece), out_dtype),
@@ -232,4 +247,4 @@ def linear(
         thread_name="warpgroup",
     )(x, weight, (bias, residual))
     out, kept = jax.tree.map(lambda padded: padded[:rows, : out_shape[-1]].reshape(out_shape), results)
-    return (out, kept) if keep else out
+    return (out, sums.sum(0)[: out_shape[-1]] if role == "backward" else kept) if role else out
