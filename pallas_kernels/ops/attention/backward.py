@@ -28,6 +28,7 @@ from pallas_kernels.ops.attention.reference import Mask, Operands, Result
 from pallas_kernels.ops.attention.schedule import Tuning, tuning_for
 
 _WIDEST_WITH_BOTH = 128  # registers hold the sums of both dk and dv up to this dim
+_MOST_WITH_OUT = 128 * 64  # elements in a tile of queries
 _KEYS, _VALUES = 0, 1
 
 
@@ -42,11 +43,23 @@ def backward(
     d_out = Heads(flattened(cotangent.out.astype(dtype), q.dim), q.dim)
     for_q = dq_tuning or tuning_for("dq", q.dim, k.array.shape[1], mask.window)
     for_kv = dkv_tuning or tuning_for("dkv", q.dim, q.array.shape[1], mask.window)
-    statistics = _statistics(result, cotangent, math.lcm(for_q.tile, for_kv.block_kv))
+    multiple = math.lcm(for_q.tile, for_kv.block_kv)
+    # Where shared memory has room for `out` too, the dq kernel sums delta, which saves a pass over both.
+    sums_delta = for_q.tile * q.dim <= _MOST_WITH_OUT and result.out.dtype == dtype
+    out = [Heads(flattened(result.out, q.dim), q.dim)] if sums_delta else []
+    statistics = _statistics(result, cotangent, None if sums_delta else _delta(result, cotangent), multiple)
+    delta_type = [jax.ShapeDtypeStruct(statistics[:, :, 1].shape, jnp.float32)] if sums_delta else []
 
-    dq = Pipeline([q, d_out], [k.zero_padded(), v.zero_padded()], mask, operands.heads, for_q, interpret).run(
-        functools.partial(_dq, scale), statistics, out_type=q_type, out_dtype=dtype, name="flash_attention_dq"
+    by_queries = Pipeline([q, d_out, *out], [k.zero_padded(), v.zero_padded()], mask, operands.heads, for_q, interpret)
+    dq, *delta = by_queries.run(
+        functools.partial(_dq, scale),
+        statistics,
+        out_type=[q_type, *delta_type],
+        out_dtype=dtype,
+        name="flash_attention_dq",
     )
+    if sums_delta:
+        statistics = _statistics(result, cotangent, delta[0][..., : result.out.shape[1]], multiple)
     resident = [dataclasses.replace(heads, group=1) for heads in (k, v)]
     streamed = [q.zero_padded(), d_out.zero_padded(), TokensLast(statistics)]
     transposed = Pipeline(resident, streamed, mask.transposed(), operands.kv_heads, for_kv, interpret, repeats=group)
@@ -62,22 +75,34 @@ def backward(
     return dataclasses.replace(operands, arrays=tuple(map(unflattened, gradients, map(jnp.shape, operands.arrays))))
 
 
-def _statistics(result: Result, cotangent: Result, multiple: int) -> jax.Array:
-    """float32 [B, heads, 2, Tq padded]: each query's lse in base 2, and its delta. Zeros for one with no weights."""
+def _delta(result: Result, cotangent: Result) -> jax.Array:
+    """float32 [B, heads, Tq]."""
     delta = (result.out.astype(jnp.float32) * cotangent.out.astype(jnp.float32)).sum(-1)
     # A flat vector has only one layout. XLA would otherwise transpose the whole cotangent, not just these sums.
-    delta = lax.optimization_barrier(delta.ravel()).reshape(delta.shape).swapaxes(1, 2)
+    return lax.optimization_barrier(delta.ravel()).reshape(delta.shape).swapaxes(1, 2)
+
+
+def _statistics(result: Result, cotangent: Result, delta: jax.Array | None, multiple: int) -> jax.Array:
+    """float32 [B, heads, 2, Tq padded]: each query's lse in base 2, and its delta less the lse's cotangent.
+
+    Both are zeros for a query with no weights.
+    """
+    assert result.lse is not None
+    delta = jnp.zeros_like(result.lse) if delta is None else delta
     if cotangent.lse is not None:
         delta -= cotangent.lse
-    assert result.lse is not None
     both = jnp.stack([result.lse * mosaic.LOG2_E, delta], axis=2)
     return mosaic.pad_to_multiples(jnp.where(result.lse[:, :, None] == -jnp.inf, 0, both), 1, 1, 1, multiple)
 
 
-def _dq(scale: float, work: WorkTile, statistics_ref: Ref, dq_ref: Ref) -> None:
+def _dq(scale: float, work: WorkTile, statistics_ref: Ref, dq_ref: Ref, delta_ref: Ref = None) -> None:
     tile, shape = work.tile, (work.tile.count, work.tile.block_kv)
     mine = statistics_ref.at[tile.row, tile.head]
     statistics = [mosaic.load(mine.at[index, pl.ds(tile.start, tile.count)], PER_ROW) for index in range(2)]
+    if delta_ref is not None:
+        d_out, out = (smem[...].astype(jnp.float32) for smem in work.resident[1:])
+        statistics[1] += (delta := (d_out * out).sum(1))
+        plgpu.commit_smem()  # both must have been read before TMA overwrites them
 
     def add(block: jax.Array, slots: list[Ref], dq: Ref) -> None:
         _, ds = _p_and_ds(work, scale, block, slots, lambda index: along_rows(statistics[index], shape))
@@ -85,6 +110,8 @@ def _dq(scale: float, work: WorkTile, statistics_ref: Ref, dq_ref: Ref) -> None:
 
     (dq,) = _sum_over_blocks(work, 1, 1, add)
     work.store(dq * scale, Heads(dq_ref, dq.shape[1]))
+    if delta_ref is not None:
+        work.store_vector(delta, delta_ref)
 
 
 def _dkv(scale: float, group: int, firsts: dict[int, int], work: WorkTile, *refs: Ref) -> None:
@@ -115,7 +142,7 @@ def _p_and_ds(
 
     `statistic(0)` is the lse in base 2 and `statistic(1)` delta, spread to that shape.
     """
-    scores, dp = (ptx.start_product(*pair, work.interpret) for pair in zip(work.resident, streamed, strict=True))
+    scores, dp = (ptx.start_product(work.resident[index], streamed[index], work.interpret) for index in range(2))
     scores = ptx.finish_product(scores, 1, work.interpret)  # the exponentials run under the second product
     p = work.tile.masked(scores, block, lambda s: jnp.exp2(s * (scale * mosaic.LOG2_E) - statistic(0)))
     return p, p * (ptx.finish_product(dp, 0, work.interpret) - statistic(1))
