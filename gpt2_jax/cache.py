@@ -15,6 +15,7 @@ from gpt2_jax.models.dtypes import BITS, check_cache_dtype
 from gpt2_jax.models.inputs import concrete, without_padding
 from gpt2_jax.models.model import Attend
 from pallas_kernels.common.backend import Preferred
+from pallas_kernels.common.mosaic import pad_to_multiples
 from pallas_kernels.ops.decode_attention import Cache, QuantizedCache
 
 _LONGEST_DEFAULT = 4096  # A whole context of 131,072 would take gigabytes a row.
@@ -170,23 +171,24 @@ def new_pages(model: Model, pages: int, page_size: int) -> tuple[Cache, Cache]:
 def fill_pages(
     model: Model, pool: tuple[Cache, Cache], tokens: jax.Array, starts: jax.Array, lengths: jax.Array, table: jax.Array
 ) -> tuple[Cache, Cache]:
-    """Reads tokens [R, page_size], where each row is the page of a sequence that begins at position `starts`.
+    """Reads tokens [R, T <= page_size], where each row is the page of a sequence that begins at position `starts`.
 
     A layer writes every row's page before it attends, so a row may follow another in the same call.
     """
-    (keys, values), size = pool, tokens.shape[1]
+    (keys, values), size, width = pool, pool[0].shape[3], tokens.shape[1]
     pages = jnp.where(lengths > 0, table[jnp.arange(len(table)), starts // size], -1)
 
     def attend(layer: int, qkv: jax.Array, scale: float) -> jax.Array:
         nonlocal keys, values
         qkv = qkv.astype(model.dtype if isinstance(keys, QuantizedCache) else keys.dtype)
+        qkv = pad_to_multiples(qkv, 1, size, 1, 1)  # Only attention pays for whole pages.
         q, window, backend = model.split_heads(qkv)[0], model.attention_window, Preferred(model.backend)
         keys, values = ops.write_pages(qkv, keys, values, pages, lengths, layer=layer, backend=backend)
         return ops.paged_attention(
             q, keys, values, table, starts, layer=layer, window=window, scale=scale, backend=backend
-        )
+        )[:, :width]
 
-    model.forward(*without_padding(tokens, starts[:, None] + jnp.arange(size), lengths), _once_a_layer(attend))
+    model.forward(*without_padding(tokens, starts[:, None] + jnp.arange(width), lengths), _once_a_layer(attend))
     return keys, values
 
 

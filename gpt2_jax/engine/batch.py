@@ -3,6 +3,7 @@
 The host pays for each array that it sends, so a row's numbers travel together.
 """
 
+import dataclasses
 import functools
 import weakref
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import numpy as np
 
 from gpt2_jax.engine.options import Settings
 from gpt2_jax.engine.pages import SCRATCH
+from gpt2_jax.engine.scheduler import Pages
 from gpt2_jax.engine.sequence import Sequence
 from gpt2_jax.generation.processors import Constraint
 from gpt2_jax.generation.sampling import NUMBERS, PAD, WARPERS, IdSequences, LogitBias, Sampling
@@ -33,7 +35,7 @@ _INTEGERS = {
     "min_new_tokens": 0,
 }
 _STATE = ("position", "steps", "generated", "token", "seed_high", "seed_low", "prompt", "sample")
-_COLUMNS = (*_STATE, "need", *_INTEGERS)
+_COLUMNS = (*_STATE, "need", *_INTEGERS, *_FLOATS)
 # The widths of the lists. A longer one takes the next size, eight times as large, which is another program.
 _EOS_IDS, _BIASES, _BAD_WORDS, _WORD_LENGTH = 8, 512, 64, 8
 _MOST_RANKED = 20
@@ -47,27 +49,32 @@ class Lists(NamedTuple):
     constraint: Constraint
 
 
-class Batch(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Batch:
     """Rows past the sequences are padding, and take no steps."""
 
-    integers: Any  # [B, the columns and then the page table]
-    floats: Any
-    eos: Any  # [B, n]
+    numbers: Any  # int32 [B, the columns, then the EOS ids, then the page table]
     lists: Lists
+    table_start: int = dataclasses.field(metadata={"static": True})
 
     def column(self, name: str) -> jax.Array:
-        return self.integers[:, _COLUMNS.index(name)]
+        column = self.numbers[:, _COLUMNS.index(name)]
+        return jax.lax.bitcast_convert_type(column, np.float32) if name in _FLOATS else column
+
+    @property
+    def eos(self) -> jax.Array:
+        return self.numbers[:, len(_COLUMNS) : self.table_start]
 
     @property
     def page_table(self) -> jax.Array:
-        return self.integers[:, len(_COLUMNS) :]
+        return self.numbers[:, self.table_start :]
 
     def sampling(self, need: int, **others: Any) -> Sampling:
         """Inside jit: the options that rows with this need may have. `others` are those of the whole launch."""
         if need == GREEDY:
             return Sampling()
-        numbers: dict[str, Any] = {name: self.floats[:, index] for index, name in enumerate(_FLOATS)}
-        numbers |= {name: self.column(name) for name in _INTEGERS}
+        numbers: dict[str, Any] = {name: self.column(name) for name in _FLOATS | _INTEGERS}
         if need == SAMPLE:
             return Sampling(**{name: numbers[name] for name in WARPERS})
         lists: dict[str, Any] = {"logit_bias": self.lists.bias, "bad_words_ids": IdSequences(self.lists.bad_words)}
@@ -86,8 +93,7 @@ class Shape(NamedTuple):
 class _Row(NamedTuple):
     """The part of a row that its settings decide."""
 
-    integers: tuple[int, ...]
-    floats: tuple[float, ...]
+    columns: tuple[int, ...]  # with a float's bits
     bias: dict[int, float]
     bad_words: np.ndarray
 
@@ -112,23 +118,21 @@ def _row(settings: Settings) -> _Row:
         else int(sampling.is_random)
     )
     integers = RANK if sampling.top_logprobs else need, *(values[name] for name in _INTEGERS)
-    row = _rows[settings] = _Row(integers, tuple(values[name] for name in _FLOATS), bias, words[words[:, 1] != PAD])
+    bits = np.array([values[name] for name in _FLOATS], np.float32).view(np.int32).tolist()
+    row = _rows[settings] = _Row((*integers, *bits), bias, words[words[:, 1] != PAD])
     return row
 
 
 def pack_decode(decode: list[tuple[Sequence, int]], shape: Shape) -> Batch:
-    sequences, count = [sequence for sequence, _ in decode], len(decode)
-    rows = [_row(sequence.settings) for sequence in sequences]
-    integers = np.zeros((shape.rows, len(_COLUMNS) + shape.pages), np.int64)
-    floats = np.zeros((shape.rows, len(_FLOATS)), np.float32)
-    eos = np.full((shape.rows, _width(_EOS_IDS, [one.settings.eos for one in sequences])), PAD, np.int32)
+    sequences = [sequence for sequence, _ in decode]
+    rows, eos_ids = [_row(one.settings) for one in sequences], _width(_EOS_IDS, [one.settings.eos for one in sequences])
+    numbers = np.zeros((shape.rows, len(_COLUMNS) + eos_ids + shape.pages), np.int64)
     for index, ((one, steps), row) in enumerate(zip(decode, rows, strict=True)):
-        newest = IN_POOL if one.queued else one.ids[-1]
+        newest, eos = IN_POOL if one.queued else one.ids[-1], (*one.settings.eos, *[PAD] * eos_ids)[:eos_ids]
         state = len(one.ids) + one.queued - 1, steps, one.generated + one.queued, newest
-        values = (*state, *divmod(one.seed[0], 2**32), *one.seed[1:], *row.integers, *one.pages)
-        integers[index, : len(values)], eos[index, : len(one.settings.eos)] = values, one.settings.eos
-    floats[:count] = np.reshape([row.floats for row in rows], (count, len(_FLOATS)))
-    return Batch(integers.astype(np.int32), floats, eos, _pack_lists(sequences, rows, shape))
+        values = (*state, *divmod(one.seed[0], 2**32), *one.seed[1:], *row.columns, *eos, *one.pages)
+        numbers[index, : len(values)] = values
+    return Batch(numbers.astype(np.int32), _pack_lists(sequences, rows, shape), len(_COLUMNS) + eos_ids)
 
 
 def _pack_lists(sequences: list[Sequence], rows: list[_Row], shape: Shape) -> Lists:
@@ -136,7 +140,7 @@ def _pack_lists(sequences: list[Sequence], rows: list[_Row], shape: Shape) -> Li
     if any(row.bias for row in rows):
         ids = np.full((shape.rows, _width(_BIASES, [row.bias for row in rows])), PAD, np.int32)
         values = np.zeros(ids.shape, np.float32)
-        for index, (_, _, bias, _) in enumerate(rows):
+        for index, (_, bias, _) in enumerate(rows):
             ids[index, : len(bias)], values[index, : len(bias)] = list(bias), list(bias.values())
         lists = lists._replace(bias=LogitBias(ids, values))
     if any(len(row.bad_words) for row in rows):
@@ -175,11 +179,11 @@ def _width(least: int, lists: list[Any]) -> int:
     return least
 
 
-def pack_prefill(prefill: list[tuple[Sequence, int]], rows: int, pages: int, page_size: int) -> np.ndarray:
-    """int32 [rows, 2 + page_size + pages]: each page's first position, its number of tokens, those, and its table."""
-    packed = np.full((rows, 2 + page_size + pages), SCRATCH, np.int32)
+def pack_prefill(prefill: Pages, rows: int, width: int, pages: int, page_size: int) -> np.ndarray:
+    """int32 [rows, 2 + width + pages]: each page's first position, its number of tokens, those, and its table."""
+    packed = np.full((rows, 2 + width + pages), SCRATCH, np.int32)
     for row, (sequence, start) in zip(packed, prefill, strict=False):
         ids = sequence.ids[start : min(start + page_size, len(sequence.ids) - 1)]
         table = sequence.pages[: start // page_size + 1]
-        row[0], row[1], row[2 : 2 + len(ids)], row[2 + page_size :][: len(table)] = start, len(ids), ids, table
+        row[0], row[1], row[2 : 2 + len(ids)], row[2 + width :][: len(table)] = start, len(ids), ids, table
     return packed

@@ -156,7 +156,7 @@ class Engine:
                 self._grow(source, padded(sizes.pools, scheduler.pages_wanted()))
             plan = scheduler.schedule(*sizes.launch(scheduler))
             if plan.prefill or plan.decode:
-                self._launches.append((plan, self._executor.launch(source, plan)))
+                self._launches.append((plan, self._executor.launch(source, plan, is_idle=not self._launches)))
                 self._prefilled += sum(min(sizes.page_size, len(one.ids) - 1 - start) for one, start in plan.prefill)
                 scheduler.launched(plan)
                 return

@@ -13,7 +13,7 @@ import numpy as np
 
 from gpt2_jax.devices import platform
 from gpt2_jax.engine import batch, programs
-from gpt2_jax.engine.scheduler import Plan
+from gpt2_jax.engine.scheduler import Pages, Plan
 from gpt2_jax.engine.sequence import Sequence
 from gpt2_jax.engine.sizes import Sizes, padded
 from gpt2_jax.generation.sampling import LogitsProcessor
@@ -81,7 +81,7 @@ class _Call(NamedTuple):
     program: Any
     runner: Runner
     arguments: tuple[Any, ...]  # those after the pool
-    shape: tuple[int, int]
+    shape: tuple[int, ...]  # its rows, the pages in a row's table, and for a prefill the tokens in a row
 
 
 class Executor:
@@ -99,29 +99,36 @@ class Executor:
 
         self._worker.submit(grow).result()
 
-    def launch(self, source: Source, plan: Plan) -> Future[Any]:
-        """Gives what `programs.decode` does, but the pool; or None if the plan is only prefill."""
-        sizes, calls, prefill = self.sizes, [], plan.prefill
-        while prefill:
-            rows = sizes.chunk(len(prefill))
-            part, prefill = prefill[:rows], prefill[rows:]
+    def launch(self, source: Source, plan: Plan, is_idle: bool) -> Future[Any]:
+        """Gives what `programs.decode` does, but the pool; or None if the plan is only prefill.
+
+        `is_idle` says that no earlier launch is in flight.
+        """
+        sizes, calls = self.sizes, []
+        for part, (rows, width) in sizes.in_chunks(plan.prefill):
             pages = padded(sizes.tables, max(start for _, start in part) // sizes.page_size + 1)
-            calls.append(self._prefill(source, part, rows, pages))
+            calls.append(self._prefill(source, part, rows, pages, width))
         if plan.decode:
             pages = padded(sizes.tables, max(len(sequence.pages) for sequence, _ in plan.decode))
             calls.append(self._decode(source, plan.decode, padded(sizes.rows, len(plan.decode)), pages))
+        if is_idle and {steps for _, steps in plan.decode} == {1}:  # too short to be worth waking two threads
+            done = Future[Any]()
+            done.set_result(self._run(source, calls))
+            return done
         return self._worker.submit(self._run, source, calls)
 
     def warm_up(self, source: Source) -> None:
         """Runs every program on no sequences, since a program's first run also loads it onto the device."""
         sizes = self.sizes
         calls = [self._decode(source, [], rows, pages) for rows in sizes.rows for pages in sizes.tables]
-        calls += [self._prefill(source, [], rows, pages) for rows in sizes.prefill_rows for pages in sizes.tables]
+        calls += [
+            self._prefill(source, [], rows, pages, width) for rows, width in sizes.chunks for pages in sizes.tables
+        ]
         self._worker.submit(self._run, source, calls).result()
 
-    def _prefill(self, source: Source, prefill: list[tuple[Sequence, int]], rows: int, pages: int) -> _Call:
-        packed = batch.pack_prefill(prefill, rows, pages, self.sizes.page_size)
-        return _Call("prefill", programs.PREFILL, source.snapshot.runner, (packed,), (rows, pages))
+    def _prefill(self, source: Source, prefill: Pages, rows: int, pages: int, width: int) -> _Call:
+        packed = batch.pack_prefill(prefill, rows, width, pages, self.sizes.page_size)
+        return _Call("prefill", programs.PREFILL, source.snapshot.runner, (packed, width), (rows, pages, width))
 
     def _decode(self, source: Source, decode: list[tuple[Sequence, int]], rows: int, pages: int) -> _Call:
         runner, steps = source.snapshot.for_decoding(rows, pages * self.sizes.page_size), self.sizes.most_steps(rows)
@@ -153,9 +160,10 @@ class Executor:
 
         Python lowers them one at a time, while XLA compiles the earlier ones. So the slowest, the decodes, go first.
         """
-        make, device = {"prefill": self._prefill, "decode": self._decode}, jax.default_device.value
+        make: dict[str, Callable[..., _Call]] = {"prefill": self._prefill, "decode": self._decode}
+        device = jax.default_device.value
         likely = [
-            make[call.kind](source, [], rows, call.shape[1])
+            make[call.kind](source, [], rows, *call.shape[1:])
             for call in calls
             for rows in self.sizes.compiled_with(call.kind, call.shape[0])
         ]

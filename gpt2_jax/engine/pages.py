@@ -1,15 +1,23 @@
 """Which pages of the cache are free, shared, or worth keeping for a later prompt. Plain Python."""
 
 import collections
+import functools
 import hashlib
 from array import array
+from typing import Any
 
 SCRATCH = 0  # The page that padding reads and writes. No sequence gets it.
 
 
-def page_hash(previous: bytes, ids: array[int]) -> bytes:
-    """Names a full page by every token up to its end, given the hash of the page before it."""
-    return hashlib.sha256(previous + ids.tobytes()).digest()
+def page_hashes(previous: bytes, ids: array[int], page_size: int) -> list[bytes]:
+    """Names each full page of `ids` by every token up to its end, given the hash of the page before the first."""
+    data, size = ids.tobytes(), page_size * ids.itemsize
+    return [previous := _chained(previous + data[end - size : end]) for end in range(size, len(data) + 1, size)]
+
+
+@functools.lru_cache(maxsize=512)  # Prompts that share a prefix tend to come together.
+def _chained(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()
 
 
 class PageAllocator:
@@ -17,7 +25,7 @@ class PageAllocator:
 
     def __init__(self) -> None:
         self.count = 0
-        self._users = collections.Counter[int]()
+        self._users = [0]  # of each page
         self._unused = collections.OrderedDict[int, None]()  # the first to be taken first
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
@@ -28,6 +36,7 @@ class PageAllocator:
 
     def grow(self, count: int) -> None:
         for page in range(self.count + 1, count + 1):
+            self._users.append(0)
             self._shelve(page)
         self.count = count
 
@@ -39,15 +48,19 @@ class PageAllocator:
         self._users[page] = 1
         return page
 
-    def find(self, hash: bytes) -> int | None:
-        return self._by_hash.get(hash)
+    def find(self, hashes: list[bytes]) -> list[int]:
+        """The pages that hold these, up to the first that none does."""
+        found: list[Any] = [*map(self._by_hash.get, hashes), None]
+        return found[: found.index(None)]
 
-    def is_used(self, page: int) -> bool:
-        return page not in self._unused
+    def in_use(self, pages: list[int]) -> int:
+        return sum(self._users[page] > 0 for page in pages)
 
-    def share(self, page: int) -> None:
-        self._unused.pop(page, None)
-        self._users[page] += 1
+    def share(self, pages: list[int]) -> None:
+        for page in pages:
+            if not self._users[page]:
+                del self._unused[page]
+            self._users[page] += 1
 
     def remember(self, page: int, hash: bytes) -> None:
         """Lets `find` give this page, unless another already holds the same tokens."""

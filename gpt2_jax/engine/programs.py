@@ -43,13 +43,12 @@ def grown(runner: Runner, pool: Pool | None, pages: int, page_size: int) -> Pool
     return new if pool is None else jax.tree.map(lambda a, b: lax.dynamic_update_slice(a, b, (0,) * a.ndim), new, pool)
 
 
-def prefill(runner: Runner, pool: Pool, packed: jax.Array) -> Pool:
+def prefill(runner: Runner, pool: Pool, packed: jax.Array, width: int) -> Pool:
     """Each row of `pack_prefill`'s array fills one page. No logits are made, so XLA drops what only they need."""
-    size = pool.tokens.shape[1]
-    starts, lengths, tokens, table = packed[:, 0], packed[:, 1], packed[:, 2 : 2 + size], packed[:, 2 + size :]
-    pages = _pages_at(table, starts[:, None] // size)[:, 0]
+    starts, lengths, tokens, table = packed[:, 0], packed[:, 1], packed[:, 2 : 2 + width], packed[:, 2 + width :]
+    pages = _pages_at(table, starts[:, None] // pool.tokens.shape[1])[:, 0]
     keys, values = fill_pages(runner.model, (pool.keys, pool.values), tokens, starts, lengths, table)
-    return Pool(keys, values, pool.tokens.at[pages].set(tokens))
+    return Pool(keys, values, pool.tokens.at[pages, :width].set(tokens))
 
 
 class Static(NamedTuple):
@@ -88,13 +87,13 @@ def decode(
     return Pool(cache.keys, cache.values, ids), result, (output.top_tokens, output.top_logprobs)
 
 
-def _jit(function: Any, options: dict[str, Any], static: tuple[str, ...] = ()) -> jax.stages.Wrapped:
+def _jit(function: Any, options: dict[str, Any], static: tuple[str, ...]) -> jax.stages.Wrapped:
     # This pass counts a full pool three times, though it is updated in place, and warns that memory will run out.
     options = options | {"xla_disable_hlo_passes": "rematerialization"}
     return jax.jit(function, donate_argnames="pool", static_argnames=static, compiler_options=options)
 
 
-PREFILL = _jit(prefill, devices.NO_AUTOTUNING)
+PREFILL = _jit(prefill, devices.NO_AUTOTUNING, ("width",))
 # By whether the persistent kernel runs.
 DECODE = {True: _jit(decode, devices.NO_AUTOTUNING, ("static",)), False: _jit(decode, _ONE_GRAPH, ("static",))}
 

@@ -1,6 +1,5 @@
 """A call's prompts and options, checked and turned into ids before anything runs."""
 
-import contextlib
 import dataclasses
 import secrets
 import weakref
@@ -145,18 +144,17 @@ class Call:
         """An empty prompt is the BOS token. Ids are taken as they are."""
         config = self._config
         if isinstance(prompt, str):
-            ids: abc.Sequence[int] = self._tokenizer.encode_prompt(checked_prompt(prompt, name)) if prompt else []
-        elif not _is_list(prompt) or not (is_ids(prompt) or len(prompt) == 0):
-            raise ValueError(f"{name} must be a str or a list of ids, got {type(prompt).__name__}")
+            ids: Any = self._tokenizer.encode_prompt(checked_prompt(prompt, name)) if prompt else []
         else:
-            ids = prompt.tolist() if isinstance(prompt, np.ndarray | jax.Array) else prompt
-        if not ids:
+            ids = prompt.tolist() if hasattr(prompt, "tolist") and _is_list(prompt) else prompt
+        if _is_list(ids) and not ids:
             if config.bos_token_id is None:
                 raise ValueError(f"{name} is empty, and this model has no BOS token to start from: give it some text")
             return id_array([config.bos_token_id])
-        with contextlib.suppress(OverflowError):  # An id is negative, or has over 32 bits.
-            if np.asarray(packed := id_array(ids)).max() < config.vocab_size:
-                return packed
+        if _is_list(ids) and (packed := _packed(ids, config.vocab_size)):
+            return packed
+        if not is_ids(ids):
+            raise ValueError(f"{name} must be a str or a list of ids, got {type(prompt).__name__}")
         bad = min(ids) if min(ids) < 0 else max(ids)
         raise ValueError(f"{name} holds the token id {bad}, but ids run from 0 to {config.vocab_size - 1}")
 
@@ -201,6 +199,16 @@ class _Lengths(NamedTuple):
                 f"{name} of {len(ids)} tokens leaves no room under max_length={self.total}: pass max_new_tokens"
             )
         return ids, limit
+
+
+def _packed(ids: abc.Sequence[Any], vocab_size: int) -> array[int] | None:
+    """None unless all are ids. Asking each for its type would take three times as long, while the GPU waits."""
+    try:
+        values = np.asarray(packed := id_array(ids))
+    except (TypeError, OverflowError):
+        return None
+    has_bool = any(isinstance(ids[index], bool) for index in (values < 2).nonzero()[0].tolist())
+    return None if has_bool or values[values.argmax()] >= vocab_size else packed
 
 
 def _is_plain(value: object) -> bool:

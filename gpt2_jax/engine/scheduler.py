@@ -11,16 +11,18 @@ import collections
 import itertools
 from typing import NamedTuple
 
-from gpt2_jax.engine.pages import PageAllocator, page_hash
+from gpt2_jax.engine.pages import PageAllocator, page_hashes
 from gpt2_jax.engine.sequence import Sequence
 
 _LOOKAHEAD = 1024  # new tokens that a sequence is expected to need pages for
+
+type Pages = list[tuple[Sequence, int]]  # a page of a sequence each, by the position of its first token
 
 
 class Plan(NamedTuple):
     """One launch. The device runs launches in order, so a plan may count on all that earlier ones write."""
 
-    prefill: list[tuple[Sequence, int]]  # a page of a sequence each, by the position of its first token
+    prefill: Pages
     decode: list[tuple[Sequence, int]]  # a sequence each, with its number of steps
 
 
@@ -103,12 +105,11 @@ class Scheduler:
     def _admit(self, sequence: Sequence, steps: int) -> bool:
         if sequence.queued:  # It was preempted, and some of its tokens have yet to be read.
             return False
-        found = map(self.pages.find, self._hashes(sequence, len(sequence.ids) - 1))
-        cached: list[int] = list(itertools.takewhile(lambda page: page is not None, found))  # type: ignore[arg-type]
-        if self._pages_needed(sequence, steps) - sum(map(self.pages.is_used, cached)) > self.pages.free:
+        cached = self.pages.find(self._hashes(sequence, len(sequence.ids) - 1))
+        needed, free = self._pages_needed(sequence, steps), self.pages.free
+        if needed > free and needed - self.pages.in_use(cached) > free:
             return False
-        for page in cached:
-            self.pages.share(page)
+        self.pages.share(cached)
         sequence.pages, sequence.prefilled = cached, len(cached) * self.page_size
         self.running[sequence] = self.waiting.pop(sequence)
         return self._reserve(sequence, steps)
@@ -136,12 +137,14 @@ class Scheduler:
     def _hashes(self, sequence: Sequence, tokens: int) -> list[bytes]:
         """Of the full pages among its first `tokens`."""
         hashes, size = sequence.hashes, self.page_size
-        for start in range(len(hashes) * size, tokens - size + 1, size):
-            hashes.append(page_hash(hashes[-1] if hashes else b"", sequence.ids[start : start + size]))
+        if len(hashes) < tokens // size:
+            hashes += page_hashes(hashes[-1] if hashes else b"", sequence.ids[len(hashes) * size : tokens], size)
         return hashes[: tokens // size]
 
     def _remember(self, sequence: Sequence, tokens: int) -> None:
-        for page, hash in zip(sequence.pages, self._hashes(sequence, tokens), strict=False):
+        """Lets later prompts find its full pages that lie past those prefilled, among its first `tokens`."""
+        first = sequence.prefilled // self.page_size
+        for page, hash in zip(sequence.pages[first:], self._hashes(sequence, tokens)[first:], strict=False):
             self.pages.remember(page, hash)
 
     def _release(self, sequence: Sequence) -> None:

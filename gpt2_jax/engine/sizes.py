@@ -1,19 +1,28 @@
 """The few shapes that the engine's programs come in, and how much work goes into a launch."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpt2_jax import devices
 from gpt2_jax.cache import bytes_per_token
-from gpt2_jax.engine.scheduler import Scheduler
+from gpt2_jax.engine.scheduler import Pages, Scheduler
 from gpt2_jax.models import Model, parameters
 from gpt2_jax.quantize.quality import size
+
+
+class Chunk(NamedTuple):
+    """The shape of a prefill."""
+
+    rows: int  # a page each
+    width: int  # the most tokens in a row
 
 
 class _Tuning(NamedTuple):
     page_size: int
     rows: tuple[int, ...]  # of a decode launch
     prefill_rows: tuple[int, ...]  # the pages in a prefill chunk
+    tails: Chunk | None  # for many pages with few tokens each, such as questions after a shared prefix
     steps: tuple[int, int, int]  # in a launch of one row, of up to 32, and of more
     together: dict[str, tuple[int, ...]]  # the rows of programs that are compiled side by side, once one is needed
     first_pool_bytes: int
@@ -22,11 +31,12 @@ class _Tuning(NamedTuple):
 
 # A CPU pays for each padded row, and has slow steps. A GPU's launch must outlast the host's work for the next one.
 _TUNING = {
-    "cpu": _Tuning(16, (1, 4, 16, 32), (2, 8, 32), (4, 4, 4), {}, 24 * 2**20, 4),
+    "cpu": _Tuning(16, (1, 4, 16, 32), (2, 8, 32), None, (4, 4, 4), {}, 24 * 2**20, 4),
     "accelerator": _Tuning(
         page_size=64,
         rows=(1, 8, 32, 64, 128, 256, 384, 512, 768, 1024),
         prefill_rows=(2, 16, 64, 128),
+        tails=Chunk(64, 16),
         steps=(256, 32, 16),
         together={"prefill": (2, 16), "decode": (8, 32)},
         first_pool_bytes=1280 * 2**20,
@@ -47,6 +57,7 @@ class Sizes:
     page_size: int
     rows: tuple[int, ...]
     prefill_rows: tuple[int, ...]
+    tails: Chunk | None
     tables: tuple[int, ...]  # the pages that a row may have
     pools: tuple[int, ...]  # the pages that the pool grows through
     steps: tuple[int, int, int]
@@ -55,7 +66,7 @@ class Sizes:
     @classmethod
     def choose(cls, model: Model, max_batch_size: int | None, cache_tokens: int | None) -> "Sizes":
         platform, context, each = devices.platform(), model.config.max_position_embeddings, bytes_per_token(model)
-        page, rows, prefill_rows, steps, _, first_pool_bytes, pool_growth = _TUNING[platform]
+        page, rows, prefill_rows, tails, steps, _, first_pool_bytes, pool_growth = _TUNING[platform]
         most_rows, weights = max_batch_size or rows[-1], size(parameters(model))
         if weights > _SMALL_MODEL_BYTES:
             steps = min(steps[0], _SHORT_LAUNCH), *steps[1:]
@@ -66,16 +77,29 @@ class Sizes:
         most_pages = -(-cache_tokens // page)
         tables = _growing(_NARROWEST_TABLE // page, _TABLE_GROWTH, min(-(-context // page), most_pages))
         pools = _growing(max(first_pool_bytes // each // page, 16), pool_growth, most_pages)
-        return cls(
-            page, (*(n for n in rows if n < most_rows), most_rows), prefill_rows, tables, pools, steps, cache_tokens
-        )
+        rows = *(n for n in rows if n < most_rows), most_rows
+        return cls(page, rows, prefill_rows, tails, tables, pools, steps, cache_tokens)
 
     def most_steps(self, rows: int) -> int:
         return self.steps[(rows > 1) + (rows > 32)]
 
-    def chunk(self, pages: int) -> int:
-        """The rows of the next prefill, when this many pages are left. Two chunks cost less than one far too large."""
-        return padded(self.prefill_rows, -(-pages // 2))
+    @property
+    def chunks(self) -> list[Chunk]:
+        return [Chunk(rows, self.page_size) for rows in self.prefill_rows] + ([self.tails] if self.tails else [])
+
+    def in_chunks(self, pages: Pages) -> Iterator[tuple[Pages, Chunk]]:
+        """Cuts up a launch's prefill, in the order that it is to run."""
+        tails: list[tuple[Pages, Chunk]] = []
+        if chunk := self.tails:
+            short = [(one, start) for one, start in pages if len(one.ids) - 1 - start <= chunk.width]
+            tails = [(short[at : at + chunk.rows], chunk) for at in range(0, len(short) - chunk.rows // 2, chunk.rows)]
+            taken = {page for part, _ in tails for page in part}
+            pages = [page for page in pages if page not in taken] if taken else pages
+        while pages:
+            rows = padded(self.prefill_rows, -(-len(pages) // 2))  # Two chunks cost less than one far too large.
+            yield pages[:rows], Chunk(rows, self.page_size)
+            pages = pages[rows:]
+        yield from tails  # No other page attends to one that is not full, so these may go last.
 
     def compiled_with(self, kind: str, rows: int) -> list[int]:
         """The rows of the other programs of this kind that are worth compiling at the same time."""

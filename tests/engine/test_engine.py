@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import weakref
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ import pytest
 
 import gpt2_jax
 from gpt2_jax import LanguageModel, Request
-from gpt2_jax.engine import programs
+from gpt2_jax.engine import batch, programs, sizes
 from tests.conftest import GOLDEN
 from tests.engine.test_language_model import HOT
 from tests.generation import oracle
@@ -98,6 +99,19 @@ def test_samples_and_later_prompts_share_a_prefix(lm):
     completion = lm.generate([*prompt, 9, 9], max_new_tokens=4)
     assert lm.engine.stats.prefilled_tokens == 32 + 2
     assert completion.tokens == oracle.greedy(lm.model, [*prompt, 9, 9], 4, suppress_tokens=unused(lm))[0]
+
+
+def test_short_last_pages_are_read_together_after_the_prefix_that_they_share(lm, monkeypatch):
+    """Only an accelerator's sizes have such a chunk. One of the six is left over for an ordinary one."""
+    monkeypatch.setitem(sizes._TUNING, "cpu", sizes._TUNING["cpu"]._replace(tails=sizes.Chunk(5, 4)))
+    lm, stem = copy.copy(lm), [1 + at % 7 for at in range(32)]
+    prompts = [stem + [9 + count] * count for count in (2, 5, 6, 3, 4, 5, 2)]
+    with mock.patch.object(batch, "pack_prefill", wraps=batch.pack_prefill) as packing:
+        completions = lm.generate(prompts, max_new_tokens=3)
+    assert [(len(pages), width) for (pages, _, width, *_), _ in packing.call_args_list] == [(2, 16), (2, 16), (5, 4)]
+    for prompt, completion in zip(prompts, completions, strict=True):
+        _, logprobs, _ = oracle.greedy(lm.model, prompt, 3, suppress_tokens=unused(lm))
+        np.testing.assert_allclose(completion.logprobs, logprobs, atol=1e-4)
 
 
 def test_other_weights_see_no_cached_prefix(lm):

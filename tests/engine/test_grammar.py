@@ -124,7 +124,7 @@ def test_neighbours_in_a_batch_do_not_matter(lm):
 
 def test_forced_tokens_share_a_launch(lm, monkeypatch):
     plans, launch, text = [], Executor.launch, "0123456789" * 4
-    monkeypatch.setattr(Executor, "launch", lambda *given: plans.append(given[2]) or launch(*given))
+    monkeypatch.setattr(Executor, "launch", lambda *given, **more: plans.append(given[2]) or launch(*given, **more))
     completion = lm.generate("the", choices=[text], max_new_tokens=50)
     assert (completion.text, completion.finish_reason) == (text, "stop")
     assert len(plans) <= len(completion.tokens) / 3

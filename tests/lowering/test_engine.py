@@ -22,7 +22,7 @@ def decode(rows):
 
 
 def prefill(pool, model, packed):
-    return programs.prefill(Runner.of(model), pool, packed)
+    return programs.prefill(Runner.of(model), pool, packed, PAGE_SIZE)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_the_engines_programs_run_kernels_and_never_copy_the_pool(size, rows, ke
     if rows:
         program, packed = decode(rows), batch.pack_decode([], batch.Shape(rows, TABLE, STEPS, model.config.vocab_size))
     else:
-        program, packed = prefill, batch.pack_prefill([], 16, TABLE, PAGE_SIZE)
+        program, packed = prefill, batch.pack_prefill([], 16, PAGE_SIZE, TABLE, PAGE_SIZE)
     if not COMPILES:
         assert set(kernels.split()) <= kernels_in(hopper.lowered_text(program, pool, model, packed))
         return
