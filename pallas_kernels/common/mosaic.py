@@ -29,13 +29,24 @@ def launch(
     body: Callable[..., None], *, name: str, interpret: bool, params: dict[str, Any] | None = None, **kwargs: Any
 ) -> Callable[..., Any]:
     """`plgpu.kernel`, named for profiles, and run in the race-detecting interpreter if asked."""
+    names = kwargs.keys() & {"grid_names", "cluster_names", "thread_name"}
     return plgpu.kernel(
         body,
         kernel_name=name,
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
         compiler_params=plgpu.CompilerParams(**(params or {})),
-        **kwargs,
+        **kwargs | {key: jax.tree.map(axis, kwargs[key]) for key in names},
     )
+
+
+def axis(name: str) -> str:
+    """An axis of a kernel's grid. Inside `shard_map`, Pallas would take a mesh axis of the same name in its place."""
+    return f"kernel's {name}"
+
+
+def axis_index(name: str) -> jax.Array:
+    """This block's or warpgroup's place along an axis that `launch` named."""
+    return lax.axis_index(axis(name))
 
 
 def swizzled(shape: Sequence[int], dtype: DTypeLike) -> Any:
@@ -136,5 +147,5 @@ def specialise(consumers: int, producer: Callable[[], None], consumer: Callable[
             plgpu.set_max_registers(_REGISTERS[consumers][index], action=action)
         body()
 
-    is_consumer = lax.axis_index("warpgroup") < consumers
+    is_consumer = axis_index("warpgroup") < consumers
     lax.cond(is_consumer, lambda: role(consumer, 1, "increase"), lambda: role(producer, 0, "decrease"))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.common.mosaic import Ref, rem
+from pallas_kernels.common.mosaic import Ref, axis, rem
 
 
 class Ring(NamedTuple):
@@ -29,7 +29,8 @@ class Ring(NamedTuple):
         With `peers`, the name of a cluster axis, a slot is free only once every block of the cluster has released it.
         """
         filled = plgpu.Barrier(num_arrivals=copies, num_barriers=lanes * smem.shape[0])
-        barrier: Any = functools.partial(plgpu.ClusterBarrier, collective_axes=(peers,)) if peers else plgpu.Barrier
+        across_cluster = functools.partial(plgpu.ClusterBarrier, collective_axes=(peers and axis(peers),))
+        barrier: Any = across_cluster if peers else plgpu.Barrier
         return cls(smem, filled, barrier(num_arrivals=readers, num_barriers=smem.shape[0]))
 
     def in_lane(self, lane: jax.Array) -> "Ring":
@@ -56,7 +57,8 @@ class Ring(NamedTuple):
         for index, source in enumerate(sources):
             rows = pl.ds(sum(above.shape[0] for above in sources[:index]), source.shape[0])
             destination = smem if len(sources) == 1 else smem.at[rows]
-            plgpu.copy_gmem_to_smem(source, destination, filled, collective_axes=peers if index else None)
+            shared_by = axis(peers) if peers and index else None
+            plgpu.copy_gmem_to_smem(source, destination, filled, collective_axes=shared_by)
 
     def publish(self, step: jax.Array) -> None:
         """The producer hands over a slot that it claimed and filled by itself."""

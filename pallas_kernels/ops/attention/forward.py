@@ -196,7 +196,7 @@ def _transposed_values(v: Heads, heads: int, lengths: jax.Array, interpret: bool
     blocks, pieces = pl.cdiv(length, tokens), math.gcd(heads * v.dim // columns, _PIECES)
 
     def body(v_ref: Ref, constants: list[Ref], lengths_ref: Ref, out_ref: Ref, buffers: list[Ref], loaded: Ref) -> None:
-        row, block, group = map(lax.axis_index, ("row", "block", "group"))
+        row, block, group = map(mosaic.axis_index, ("row", "block", "group"))
         v_smem, identity_smem, eighths_smem, out_smem = buffers
         span, lefts = pl.ds(block * tokens, tokens), [(group * pieces + piece) * columns for piece in range(pieces)]
         for constant, smem in zip(constants, (identity_smem, eighths_smem), strict=True):

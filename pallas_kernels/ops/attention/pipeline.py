@@ -102,7 +102,7 @@ class WorkTile:
 
     def __init__(self, shared: _Shared, index: jax.Array, whole: Tile, steps: jax.Array, interpret: bool) -> None:
         self._shared, self._index, self._whole, self._steps, self.interpret = shared, index, whole, steps, interpret
-        me, self.streamed = lax.axis_index("warpgroup"), shared.streamed
+        me, self.streamed = mosaic.axis_index("warpgroup"), shared.streamed
         self.resident = [ring.wait(index).at[pl.ds(me * WGMMA_ROWS, WGMMA_ROWS)] for ring in shared.resident]
         self.tile = dataclasses.replace(whole, start=whole.start + me * WGMMA_ROWS, count=WGMMA_ROWS)
 
@@ -129,7 +129,7 @@ class WorkTile:
 
     def store(self, value: jax.Array, destination: Heads) -> None:
         """Writes float32 [64, dim] to the tile's place. Padded tokens get zeros."""
-        tile, smem = self.tile, self._shared.out_smem.at[lax.axis_index("warpgroup")]
+        tile, smem = self.tile, self._shared.out_smem.at[mosaic.axis_index("warpgroup")]
         all_live = tile.start + tile.count <= tile.q_length
         value = lax.cond(all_live, lambda v: v, lambda v: jnp.where(tile.is_live(v.shape), v, 0.0), value)
         for left in range(0, destination.dim, smem.shape[1]):
@@ -141,7 +141,7 @@ class WorkTile:
 
     def store_vector(self, value: jax.Array, destination: Ref) -> None:
         """Writes float32 [64] to [B, heads, T padded]. It must follow a `store`, whose wait also frees this buffer."""
-        tile, smem = self.tile, self._shared.vector_smem.at[lax.axis_index("warpgroup")]
+        tile, smem = self.tile, self._shared.vector_smem.at[mosaic.axis_index("warpgroup")]
         mosaic.store(smem, value)
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(smem, destination.at[tile.row, tile.head, pl.ds(tile.start, tile.count)])

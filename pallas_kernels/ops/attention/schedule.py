@@ -17,6 +17,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.common import mosaic
 from pallas_kernels.common.backend import sm_count
 from pallas_kernels.common.mosaic import PER_COLUMN, PER_ROW, TILE, WGMMA_ROWS, Ref, along_columns, along_rows, div, rem
 from pallas_kernels.ops.attention.reference import Mask, Window
@@ -156,7 +157,7 @@ class TileScheduler:
 
         `steps` counts the blocks of keys that have been streamed so far.
         """
-        block, group, size = lax.axis_index("block"), self.at_a_time, self.tuning.tile
+        block, group, size = mosaic.axis_index("block"), self.at_a_time, self.tuning.tile
 
         def one_tile(index: jax.Array, steps: jax.Array) -> jax.Array:
             item = (block + div(index, group) * self.blocks) * group + rem(index, group)

@@ -118,7 +118,7 @@ def decode_attention[C: Cache](
         qkv_ref: Ref, cache_refs: list[Ref], lengths_ref: Ref, layer_ref: Ref, table_ref: Ref, sizes_ref: Ref,
         out_ref: Ref, lse_ref: Ref, shared: Any, loaded: Ref,
     ) -> None:  # fmt: skip
-        split, row, group = map(lax.axis_index, ("split", "row", "group"))
+        split, row, group = map(mosaic.axis_index, ("split", "row", "group"))
         queries, kv_head = pl.ds(group * cores.queries, cores.queries), div(group, groups // kv_heads)
         has_room, first, end = _live_tokens(lengths_ref[row], capacity, window)
         layer = jnp.clip(asked_for := layer_ref[0], 0, layers - 1)

@@ -80,7 +80,7 @@ def empty(types: Sequence[jax.ShapeDtypeStruct], step: jax.Array, interpret: boo
         box[...] = lax.bitcast_convert_type(bits, box.dtype)
 
     def body(_: Ref, *refs: Ref) -> None:
-        layer, box = lax.axis_index("layer"), lax.axis_index("box")
+        layer, box = mosaic.axis_index("layer"), mosaic.axis_index("box")
         for ref in refs:
             pl.when(box < ref.shape[1])(functools.partial(clear, ref.at[layer, box]))
 

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.common import mosaic
 from pallas_kernels.common.mosaic import Ref, div, rem
 from pallas_kernels.common.quantized import Int8Matrix
 from pallas_kernels.ops.decode_step.weights import TILE, Block
@@ -158,7 +159,7 @@ class Schedule(Tuning):
         def run_phases(phases: dict[str, int], layer: Any, phase: Any, numbered: Any, slots: jax.Array) -> jax.Array:
             for name, count in phases.items():
                 if name in tasks:
-                    first = rem(lax.axis_index("block") + self.blocks - rem(numbered, self.blocks), self.blocks)
+                    first = rem(mosaic.axis_index("block") + self.blocks - rem(numbered, self.blocks), self.blocks)
                     end = count if only is None else jnp.where(phase == only, count, 0)
                     slots = self._run_tasks(name, tasks[name], layer, first, end, slots)
                 phase, numbered = phase + 1, numbered + count

@@ -42,7 +42,7 @@ def _map(formula: Callable[..., jax.Array], arrays: list[jax.Array], *, name: st
     layout = plgpu.Layout.WG_STRIDED((block,), vec_size=_VECTOR)
 
     def body(inputs_gmem: list[Ref], out_gmem: Ref) -> None:
-        part = pl.ds(lax.axis_index("block") * block, block)
+        part = pl.ds(mosaic.axis_index("block") * block, block)
         out_gmem[part] = formula(*(mosaic.load(ref.at[part], layout) for ref in inputs_gmem)).astype(out_gmem.dtype)
 
     out = mosaic.launch(
@@ -67,7 +67,7 @@ def softmax(x: jax.Array, *, interpret: bool) -> jax.Array:
     shape = (block_rows, chunk)
 
     def body(x_gmem: Ref, out_gmem: Ref) -> None:
-        rows = pl.ds(lax.axis_index("block") * block_rows, block_rows)
+        rows = pl.ds(mosaic.axis_index("block") * block_rows, block_rows)
 
         def read(index: jax.Array | int) -> jax.Array:
             return mosaic.load(x_gmem.at[rows, pl.ds(index * chunk, chunk)], layout)

@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.common import mosaic
@@ -51,7 +50,7 @@ def embed(
     _, layout = block_layout(1, width, jnp.float32)
 
     def body(tokens_ref: Ref, positions_ref: Ref, token_table_ref: Ref, position_table_ref: Ref, out_ref: Ref) -> None:
-        i = lax.axis_index("token")
+        i = mosaic.axis_index("token")
         row = table_row(token_table_ref, tokens_ref[i], vocab_size, layout)
         if position_table is not None:
             row += table_row(position_table_ref, positions_ref[i], len(position_table), layout)

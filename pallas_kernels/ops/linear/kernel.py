@@ -174,18 +174,18 @@ def linear(
 
     def corner(turn: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Where this block's tile begins. Neighbours share a slice of the larger operand, which is then read once."""
-        tile = lax.axis_index("block") + turn * blocks
+        tile = mosaic.axis_index("block") + turn * blocks
         if rows >= outputs:
             down, across = div(tile, tiles_n), rem(tile, tiles_n)
         else:
             down, across = rem(tile, tiles_m), div(tile, tiles_m)
-        return down * span + (lax.axis_index(peers) * tile_m if peers else 0), across * tile_n
+        return down * span + (mosaic.axis_index(peers) * tile_m if peers else 0), across * tile_n
 
     def body(
         x_ref: Ref, w_ref: Ref, epilogue_refs: tuple[Ref, Ref], out_ref: Ref, kept_refs: list[Ref], sums_ref: Ref,
         ring: Ring, out_smem: Ref, residual_loaded: Ref,
     ) -> None:  # fmt: skip
-        turns = div(tiles_m * tiles_n - lax.axis_index("block") + blocks - 1, blocks)
+        turns = div(tiles_m * tiles_n - mosaic.axis_index("block") + blocks - 1, blocks)
 
         def produce(turn: jax.Array) -> None:
             top, left = corner(turn)
@@ -199,7 +199,7 @@ def linear(
                 ring.in_lane(rem(turn, _CONSUMERS)).load(turn * steps + k, *sources, peers=peers)
 
         def consume(turn: jax.Array) -> None:
-            me = lax.axis_index("warpgroup")
+            me = mosaic.axis_index("warpgroup")
             epilogue = _Epilogue(*epilogue_refs, out_ref, kept_refs, sums_ref, out_smem.at[me], residual_loaded.at[me])
             top, left = corner(turn)
             epilogue.prepare(top, left)
@@ -215,7 +215,7 @@ def linear(
             ring.drain(turns * steps)
 
         def consumer() -> None:
-            pl.loop(lax.axis_index("warpgroup"), turns, step=_CONSUMERS)(consume)
+            pl.loop(mosaic.axis_index("warpgroup"), turns, step=_CONSUMERS)(consume)
             plgpu.wait_smem_to_gmem(0)
 
         mosaic.specialise(_CONSUMERS, producer, consumer)

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
@@ -61,7 +60,7 @@ def linear(
             inputs = chunk.load_parameter(x_gmem)
             return [chunk.load(weight_gmem.at[part]) * inputs for part in range(parts)]
 
-        block = lax.axis_index("block")
+        block = mosaic.axis_index("block")
         rows = pl.ds(block * block_rows, block_rows)
         # Asked for before the sums, so that a block waits for memory only once.
         biases = [0.0 if bias is None else mosaic.load(bias_gmem.at[part, rows], per_row) for part in range(parts)]

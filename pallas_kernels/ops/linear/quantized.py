@@ -190,7 +190,7 @@ def _in_registers(
         out_smem: Ref, loaded: Ref,
     ) -> None:  # fmt: skip
         # Neighbours share a slice of the larger operand, which is then read once.
-        tile = lax.axis_index("tile")
+        tile = mosaic.axis_index("tile")
         m, n = (div(tile, tiles_n), rem(tile, tiles_n)) if rows >= outputs else (rem(tile, tiles_m), div(tile, tiles_m))
         top, turned = m * config.tile_m, out_smem.transpose((1, 0))
         for offset in range(0, config.tile_n, WGMMA_ROWS):

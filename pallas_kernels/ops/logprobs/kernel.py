@@ -168,8 +168,8 @@ def _launch(
 
     def body(hidden_gmem: Ref, head_gmem: Ref, targets_gmem: Ref, kept: _Kept | None, *refs: Ref) -> None:
         outputs, values_gmem, ring, pieces_smem = refs
-        block = lax.axis_index("rows") * tuning.cluster + (lax.axis_index("peer") if clustered else 0)
-        split, role = lax.axis_index("split"), lax.axis_index("warpgroup")
+        block = mosaic.axis_index("rows") * tuning.cluster + (mosaic.axis_index("peer") if clustered else 0)
+        split, role = mosaic.axis_index("split"), mosaic.axis_index("warpgroup")
         first, end = mosaic.div(split * tiles, splits), mosaic.div((split + 1) * tiles, splits)
         if all_tiles > tiles:
             end = jnp.where(end == tiles, all_tiles, end)
@@ -204,7 +204,7 @@ def _launch(
                 plgpu.wait_smem_to_gmem(0)
 
         produce = functools.partial(_stream, ring, hidden_gmem, head_gmem, block * block_rows, first, end, tuning)
-        is_wanted = kept is None or kept.stale is None or kept.stale[lax.axis_index("rows")] != 0
+        is_wanted = kept is None or kept.stale is None or kept.stale[mosaic.axis_index("rows")] != 0
         pl.when(is_wanted)(lambda: mosaic.specialise(_CONSUMERS, produce, consume))
 
     # A stage holds the block's hidden states above a tile of the head.

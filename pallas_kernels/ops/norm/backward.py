@@ -110,7 +110,7 @@ def _backward(
     blocks = pl.cdiv(rows // block_rows, turns)
 
     def body(refs: _Refs, *outs: Ref, sums_smem: Ref = None) -> None:
-        me, (*dx_refs, sums_ref) = lax.axis_index("block"), outs
+        me, (*dx_refs, sums_ref) = mosaic.axis_index("block"), outs
         sums = sums_smem if in_smem else sums_ref.at[me]
 
         @pl.loop(0, tiling.chunks)

@@ -43,7 +43,7 @@ def layer_norm(
     terms = [tiling.as_rows(a) for a in (x, residual) if a is not None]
 
     def body(term_refs: list[Ref], scale_ref: Ref, bias_ref: Ref, out_ref: Ref, sum_ref: Ref = None) -> None:
-        loop = RowLoop(tiling, lax.axis_index("block"), functools.partial(load_sum, term_refs))
+        loop = RowLoop(tiling, mosaic.axis_index("block"), functools.partial(load_sum, term_refs))
         if sum_ref is not None:
             loop.each(lambda chunk, total: chunk.store(sum_ref, total))
         centred = loop.centring(lambda total: total, centre)

@@ -9,7 +9,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -48,7 +47,7 @@ def write_pages(
     (rows, size, all_heads, dim), (layers, pool, kv_heads, _, _) = qkv.shape, keys.shape
 
     def body(qkv_ref: Ref, cache_refs: list[Ref], pages_ref: Ref, lengths_ref: Ref, layer_ref: Ref) -> None:
-        row, head = lax.axis_index("row"), lax.axis_index("head")
+        row, head = mosaic.axis_index("row"), mosaic.axis_index("head")
         page, layer = pages_ref[row], layer_ref[0]
 
         @pl.when((page >= 0) & (page < pool) & (layer >= 0) & (layer < layers))

@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 import jax
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -52,7 +51,7 @@ def rotate(
         return ref.at[rows, pl.ds(2 * start + side * width, width)]
 
     def body(x_gmem: Ref, cos_gmem: Ref, sin_gmem: Ref, out_gmem: Ref) -> None:
-        token = lax.axis_index("token")
+        token = mosaic.axis_index("token")
         source, destination, writes = x_gmem.at[token], out_gmem.at[token], []
         for rows, layout in _tiles(0, heads, pairs, vector):
             first, second = (mosaic.load(half(source, rows, side, 0, pairs), layout) for side in range(2))

@@ -59,7 +59,7 @@ def sample(
     settings = {name: value.reshape(-1) for name, value in given.items() if value is not None}
 
     def body(logits_gmem: Ref, keys_gmem: Ref, settings_gmem: dict[str, Ref], *refs: Ref) -> None:
-        row, (out_gmem, stats_gmem, *smem) = lax.axis_index("row"), refs
+        row, (out_gmem, stats_gmem, *smem) = mosaic.axis_index("row"), refs
         numbers = {name: ref[row if ref.shape[0] > 1 else 0] for name, ref in settings_gmem.items()}
         key = [keys_gmem[row, word] for word in range(keys_gmem.shape[1])]
         table = Table(smem[0] if in_shared else logits_gmem.at[row], vocab_size, lines_at_once)
