@@ -17,14 +17,12 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-import pallas_kernels as ops
 from gpt2_jax.checks import check_integer
 from gpt2_jax.engine.request import Request
 from gpt2_jax.language_model import LanguageModel, load
 from gpt2_jax.models import Model, not_finite
 from gpt2_jax.scoring import encode_example, score_examples
 from gpt2_jax.scoring.windows import batch_tokens
-from pallas_kernels.common.backend import Preferred
 
 type Pair = tuple[list[int], list[int]]  # the ids of a context, and of its continuation
 
@@ -143,8 +141,7 @@ class HarnessModel(TemplateLM):
 @jax.jit
 def _score_all_but_the_first(model: Model, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`score_tokens`, for rows that are one longer than the context."""
-    hidden, size = model.for_head(model.hidden_states(tokens[:, :-1], None)), model.config.vocab_size
-    return ops.token_logprobs(hidden, model.head, tokens[:, 1:], vocab_size=size, backend=Preferred(model.backend))
+    return model.token_logprobs(model.hidden_states(tokens[:, :-1], None), tokens[:, 1:])
 
 
 if __name__ == "__main__":

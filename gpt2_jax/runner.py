@@ -61,7 +61,7 @@ class Prediction(NamedTuple):
 
     @classmethod
     def from_hidden(cls, model: Model, hidden: jax.Array) -> "Prediction":
-        if type(model).logits is not Model.logits:
+        if not model.has_stock_head:
             return cls.from_logits(model.logits(hidden))
         padded, vocab_size, backend = model.padded_logits(hidden), model.config.vocab_size, Preferred(model.backend)
         prediction = cls.from_logits(padded[:, :vocab_size])._replace(padded=padded)

@@ -8,6 +8,7 @@ import gpt2_jax
 from gpt2_jax import KVCache, LanguageModel, training
 from gpt2_jax.models import differences
 from gpt2_jax.runner import Runner
+from gpt2_jax.scoring import score_tokens
 from gpt2_jax.tokenization import byte_tokenizer
 from tests import changes
 from tests.models import FAMILIES, tiny_model
@@ -48,6 +49,21 @@ def test_every_path_sees_every_change(seed):
         after = assert_every_path_agrees(lm)
         assert np.abs(after - before).max() > 1e-2
         before = after
+
+
+@pytest.mark.slow
+def test_every_path_uses_a_subclasses_own_logits():
+    class Capped(gpt2_jax.GPT2):
+        def logits(self, hidden):
+            return jax.numpy.tanh(super().logits(hidden))
+
+    model = tiny_model(**SMALL)
+    object.__setattr__(model, "__class__", Capped)
+    logits = assert_every_path_agrees(LanguageModel(model, byte_tokenizer({bytes([n]): n for n in range(200)})))
+    logprobs, is_greedy = score_tokens(model, TOKENS, temperature=0.5)
+    expected = jax.nn.log_softmax(2 * logits[0])[np.arange(TOKENS.size - 1), TOKENS[0, 1:]]
+    assert np.abs(logits).max() <= 1 and (is_greedy == (logits.argmax(2)[:, :-1] == TOKENS[:, 1:])).all()
+    np.testing.assert_allclose(logprobs[0], expected, atol=1e-4)
 
 
 @needs_pallas

@@ -169,6 +169,31 @@ class Model(nnx.Module):
         backend = Preferred(self.backend)
         return ops.linear(self.for_head(hidden), self.stored_head, out_dtype=jnp.float32, backend=backend)
 
+    @property
+    def has_stock_head(self) -> bool:
+        """False for a subclass with logits of its own, which a kernel that multiplies by `head` would miss."""
+        return type(self).logits is Model.logits and type(self).padded_logits is Model.padded_logits
+
+    def token_logprobs(
+        self, hidden: jax.Array, targets: jax.Array, temperature: jax.Array | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        """The last norm's output [B, T, width] -> `ops.token_logprobs` of targets [B, T], from this model's logits."""
+        if self.has_stock_head:  # It has no bias, so dividing its input divides the logits.
+            operands = self.for_head(hidden if temperature is None else hidden / temperature), self.head, targets
+            return ops.token_logprobs(*operands, vocab_size=self.config.vocab_size, backend=Preferred(self.backend))
+
+        @jax.checkpoint  # or a gradient would keep all the logits
+        def one_position(position: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            logits = self.logits(position[0][None])[0]
+            logprobs = jax.nn.log_softmax(logits if temperature is None else logits / temperature)
+            picked = logprobs.at[position[1]].get(mode="fill", wrap_negative_indices=False)
+            return picked, picked == logprobs.max()
+
+        logprobs, is_greedy = jax.lax.map(
+            one_position, (jax.lax.collapse(hidden, 0, 2), targets.ravel()), batch_size=min(targets.size, 256)
+        )
+        return logprobs.reshape(targets.shape), is_greedy.reshape(targets.shape)
+
     def unembed(self, hidden: ArrayLike) -> jax.Array:
         """The residual stream at any depth [..., width] -> the logits that the last norm and the head make of it."""
         return self.logits(self.ln_f(jnp.asarray(hidden, jnp.float32)))

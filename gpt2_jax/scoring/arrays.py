@@ -14,7 +14,6 @@ import pallas_kernels as ops
 from gpt2_jax import devices
 from gpt2_jax.models import Model
 from gpt2_jax.models.inputs import concrete, power_of_two, token_batch, without_padding
-from pallas_kernels.common.backend import Preferred
 
 _LOGITS_AT_ONCE = 1 << 25  # 128 MiB of float32
 _CPU_POSITIONS_AT_ONCE = 128  # More are no faster there, and a short text would pay for them all.
@@ -77,14 +76,8 @@ def _score_rows(
     model: Model, temperature: jax.Array | None, tokens: jax.Array, lengths: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     hidden = model.hidden_states(tokens, lengths)
-    # The head has no bias, so dividing its input divides the logits.
-    hidden = model.for_head(hidden if temperature is None else hidden / temperature)
     # The last position has no target, but scoring it anyway is cheaper than copying the hidden states without it.
-    logprobs, is_greedy = ops.token_logprobs(
-        *(hidden, model.head, _targets(tokens, lengths)),
-        vocab_size=model.config.vocab_size,
-        backend=Preferred(model.backend),
-    )
+    logprobs, is_greedy = model.token_logprobs(hidden, _targets(tokens, lengths), temperature)
     padding = jnp.arange(1, tokens.shape[1]) >= lengths[:, None]
     return jnp.where(padding, 0, logprobs[:, :-1]), padding | is_greedy[:, :-1]
 

@@ -29,8 +29,9 @@ class Ring(NamedTuple):
         With `peers`, the name of a cluster axis, a slot is free only once every block of the cluster has released it.
         """
         filled = plgpu.Barrier(num_arrivals=copies, num_barriers=lanes * smem.shape[0])
-        across_cluster = functools.partial(plgpu.ClusterBarrier, collective_axes=(peers and axis(peers),))
-        barrier: Any = across_cluster if peers else plgpu.Barrier
+        barrier: Any = plgpu.Barrier
+        if peers:
+            barrier = functools.partial(plgpu.ClusterBarrier, collective_axes=(axis(peers),))
         return cls(smem, filled, barrier(num_arrivals=readers, num_barriers=smem.shape[0]))
 
     def in_lane(self, lane: jax.Array) -> "Ring":
