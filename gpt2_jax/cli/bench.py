@@ -22,7 +22,7 @@ _OPS_SHOWN = 15
 MOST_ROWS = 4096
 Size = Annotated[
     str | None,
-    typer.Option(help="The shapes of 82M, 124M (the default), 355M, 774M, 1558M, SmolLM2-135M or Llama-1B."),
+    typer.Option(help="The shapes of 82M, 124M (the default), 355M, 774M, 1558M, SmolLM2-135M, Llama-1B or Llama-8B."),
 ]
 
 

@@ -168,4 +168,7 @@ SIZES: dict[str, Config] = {
         num_key_value_heads=8,
         tie_word_embeddings=True,
     ),
+    "Llama-8B": LlamaConfig(
+        vocab_size=128256, max_position_embeddings=8192, intermediate_size=14336, num_key_value_heads=8
+    ),
 }

@@ -19,6 +19,7 @@ DECODING = [
     *(("124M", batch) for batch in (1, 8, 32, 64, 256)),
     ("1558M", 1),
     *((size, batch) for size in ("SmolLM2-135M", "Llama-1B") for batch in (1, 32)),
+    ("Llama-8B", 1),
 ]
 STAGES = [
     *("plain jax.numpy", "the KV cache", "each op's kernel", "fusion", "the persistent kernel"),
@@ -26,12 +27,10 @@ STAGES = [
 ]
 PREFILLED = 1000
 ON_A_CPU = {"124M": "openai-community/gpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-QUANTIZED = {  # who: (size, batch, weights, cache)
-    f"{OURS}, int8 weights": ("1558M", 1, "int8", None),
-    f"{OURS}, int4 weights": ("1558M", 1, "int4", None),
-    f"{OURS}, int8 cache": ("124M", 256, None, "int8"),
-    f"{OURS}, int4 cache": ("124M", 256, None, "int4"),
-}
+QUANTIZED = [  # (size, batch, weights, cache)
+    *((size, 1, kind, None) for size in ("1558M", "Llama-8B") for kind in ("int8", "int4")),
+    *(("124M", 256, None, kind) for kind in ("int8", "int4")),
+]
 NORMS = [(131072, 768), (65536, 1600)]
 RMS_NORM = (32768, 4096)
 
@@ -83,7 +82,9 @@ def on_a_gpu() -> list[Case]:
         cases.append(Case(decoding(*row), f"{OURS} op by op", "ours.op_by_op_decode", row))
     for row in (("124M", 32), ("124M", 1)):
         cases.append(Case(decoding(*row), f"{OURS} on triton", "ours.decode", (*row, None, "triton")))
-    cases += [Case(decoding(*row[:2]), who, "ours.quantized_decode", row) for who, row in QUANTIZED.items()]
+    for size, batch, weights, cache in QUANTIZED:
+        who = f"{OURS}, {weights} weights" if weights else f"{OURS}, {cache} cache"
+        cases.append(Case(decoding(size, batch), who, "ours.quantized_decode", (size, batch, weights, cache)))
     for work in ("prefill", "decode"):
         cases += [Case(f"stages of {work}, 124M", stage, f"optimisations.{work}", ("124M", stage)) for stage in STAGES]
     sampling = {"top_p": 0.9, "repetition_penalty": 1.2}
@@ -118,6 +119,7 @@ def rounds(chosen: list[Case]) -> list[list[Case]]:
         [TRAINING, LORA],
     ]
     groups = [[case for case in chosen if case.workload in workloads] for workloads in large]
+    groups += [[case] for case in chosen if case.workload == decoding("Llama-8B", 1)]
     return list(filter(None, [*groups, [case for case in chosen if not any(case in group for group in groups)]]))
 
 

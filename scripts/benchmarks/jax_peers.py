@@ -54,8 +54,10 @@ def _norm(x: jax.Array, scale: jax.Array, bias: jax.Array | None = None) -> jax.
     return (scaled if bias is None else scaled + bias).astype(x.dtype)
 
 
-def _logits(weights: Weights, x: jax.Array, attend: Callable[..., jax.Array], out_first: bool) -> jax.Array:
-    """Embeddings [B, T, width] -> logits. `attend(layer, qkv)` takes and gives [B, T, heads, 64]."""
+def _logits(
+    weights: Weights, x: jax.Array, attend: Callable[..., jax.Array], out_first: bool, dim: int = 64
+) -> jax.Array:
+    """Embeddings [B, T, width] -> logits. `attend(layer, qkv)` takes and gives [B, T, heads, dim]."""
 
     def dense(x: jax.Array, matrix: jax.Array, *bias: jax.Array) -> jax.Array:
         return sum(bias, x @ (matrix.T if out_first else matrix))
@@ -67,14 +69,14 @@ def _logits(weights: Weights, x: jax.Array, attend: Callable[..., jax.Array], ou
         )
 
     for layer, (first_norm, qkv, out, second_norm, up, down) in enumerate(weights.layers):
-        heads = dense(_norm(x, *first_norm), *qkv).reshape(*x.shape[:2], -1, 64)
+        heads = dense(_norm(x, *first_norm), *qkv).reshape(*x.shape[:2], -1, dim)
         x += dense(attend(layer, heads).reshape(x.shape), *out)
         x += dense(activate(dense(_norm(x, *second_norm), *up)), *down)
     return _norm(x, *weights.final_norm) @ weights.tokens.T
 
 
 def _rotated(x: jax.Array, position: jax.Array) -> jax.Array:
-    angles = position * 1e4 ** -jnp.linspace(0, 1, 32, endpoint=False)
+    angles = position * 1e4 ** -jnp.linspace(0, 1, x.shape[-1] // 2, endpoint=False)
     (real, imaginary), cos, sin = jnp.split(x, 2, axis=-1), jnp.cos(angles), jnp.sin(angles)
     return jnp.concatenate([real * cos - imaginary * sin, real * sin + imaginary * cos], axis=-1).astype(x.dtype)
 
@@ -82,7 +84,7 @@ def _rotated(x: jax.Array, position: jax.Array) -> jax.Array:
 def decode(size: str, batch: int, out_first: bool) -> Timed:
     """Every step in one compiled loop, with the layers unrolled and a cache of each one's own updated in place."""
     config = SIZES[size]
-    weights, kv_heads = _weights(config, out_first), config.num_key_value_heads
+    weights, kv_heads, dim = _weights(config, out_first), config.num_key_value_heads, config.head_dim
 
     def step(weights: Weights, position: jax.Array, state: Any) -> Any:
         token, cache = state[0], list(state[1])
@@ -92,18 +94,18 @@ def decode(size: str, batch: int, out_first: bool) -> Timed:
             qk = _rotated(qk, position) if weights.positions is None else qk
             for index, new in enumerate((qk[:, -kv_heads:], v), 2 * layer):
                 cache[index] = lax.dynamic_update_slice_in_dim(cache[index], new[:, :, None], position % PEER_SLOTS, 2)
-            q = qk[:, :-kv_heads].reshape(batch, kv_heads, -1, 64)
+            q = qk[:, :-kv_heads].reshape(batch, kv_heads, -1, dim)
             scores = jnp.einsum("bhqd,bhkd->bhqk", q, cache[2 * layer], preferred_element_type=jnp.float32)
-            odds = jax.nn.softmax(jnp.where(jnp.arange(PEER_SLOTS) > position, -1e30, scores * 0.125))
+            odds = jax.nn.softmax(jnp.where(jnp.arange(PEER_SLOTS) > position, -1e30, scores * dim**-0.5))
             return jnp.einsum("bhqk,bhkd->bhqd", odds.astype(q.dtype), cache[2 * layer + 1])
 
         x = weights.tokens[token] if weights.positions is None else weights.tokens[token] + weights.positions[position]
-        return _logits(weights, x, attend, out_first).argmax(-1), cache
+        return _logits(weights, x, attend, out_first, dim).argmax(-1), cache
 
     def run(weights: Weights, state: Any) -> Any:
         return lax.fori_loop(PROMPT, PROMPT + STEPS, functools.partial(step, weights), state)
 
-    loop, shape = jax.jit(run, donate_argnums=1), (batch, kv_heads, PEER_SLOTS, 64)
+    loop, shape = jax.jit(run, donate_argnums=1), (batch, kv_heads, PEER_SLOTS, dim)
     cache = [arrays.normal(shape, jnp.bfloat16) for _ in range(2 * config.num_hidden_layers)]
     states = [(arrays.ids((batch, 1)) % config.vocab_size, cache)]
     return Timed(lambda: states.append(jax.block_until_ready(loop(weights, states.pop()))), STEPS)

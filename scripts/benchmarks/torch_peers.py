@@ -18,7 +18,7 @@ def _normal(*shape: int, std: float = 0.02) -> torch.Tensor:
 
 def decode(size: str, batch: int) -> Timed:
     """The whole step under torch.compile, tuned by coordinate descent, and replayed as one CUDA graph."""
-    config = SIZES[size]
+    config, dim = SIZES[size], SIZES[size].head_dim
     is_llama, width, hidden = isinstance(config, LlamaConfig), config.hidden_size, config.intermediate_size
     kv_heads, normalise = config.num_key_value_heads, functional.rms_norm if is_llama else functional.layer_norm
 
@@ -29,15 +29,15 @@ def decode(size: str, batch: int) -> Timed:
         return (width,), _normal(width, std=1), 1e-5 if is_llama else _normal(width)  # an epsilon, or a bias
 
     def layer() -> tuple[Any, ...]:
-        attention = dense(width, width + 2 * kv_heads * 64), dense(width, width)
+        attention = dense(width, width + 2 * kv_heads * dim), dense(width, width)
         return norm(), *attention, norm(), is_llama and dense(width, hidden), dense(width, hidden), dense(hidden, width)
 
     layers = [layer() for _ in range(config.num_hidden_layers)]
-    caches = [[_normal(batch, kv_heads, PEER_SLOTS, 64, std=1) for _ in "kv"] for _ in layers]
+    caches = [[_normal(batch, kv_heads, PEER_SLOTS, dim, std=1) for _ in "kv"] for _ in layers]
     tokens, positions, final_norm = _normal(config.padded_vocab_size, width), _normal(PROMPT + STEPS, width), norm()
 
     def rotated(x: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
-        angles = position * 1e4 ** (torch.arange(32, device="cuda") / -32)
+        angles = position * 1e4 ** (torch.arange(0, dim, 2, device="cuda") / -dim)
         (real, imaginary), cos, sin = x.chunk(2, dim=-1), angles.cos(), angles.sin()
         return torch.cat([real * cos - imaginary * sin, real * sin + imaginary * cos], dim=-1).to(x.dtype)
 
@@ -46,10 +46,10 @@ def decode(size: str, batch: int) -> Timed:
         x = tokens[token] if is_llama else tokens[token] + positions[position]
         visible, slot = (torch.arange(PEER_SLOTS, device="cuda") <= position).view(1, 1, 1, -1), position % PEER_SLOTS
         for (first_norm, qkv, out, second_norm, gate, up, down), (keys, values) in zip(layers, caches, strict=True):
-            heads = functional.linear(normalise(x, *first_norm), *qkv).view(batch, -1, 1, 64)
+            heads = functional.linear(normalise(x, *first_norm), *qkv).view(batch, -1, 1, dim)
             qk = rotated(heads[:, :-kv_heads], position) if is_llama else heads[:, :-kv_heads]
             keys[:, :, slot], values[:, :, slot] = qk[:, -kv_heads:], heads[:, -kv_heads:]
-            q = qk[:, :-kv_heads].reshape(batch, kv_heads, -1, 64)
+            q = qk[:, :-kv_heads].reshape(batch, kv_heads, -1, dim)
             x = x + functional.linear(
                 functional.scaled_dot_product_attention(q, keys, values, visible).reshape(x.shape), *out
             )
