@@ -24,11 +24,14 @@ class PageAllocator:
     """Pages 1 to `count`, counted by reference. A full page keeps its contents until its place is needed."""
 
     def __init__(self) -> None:
-        self.count = 0
-        self._users = [0]  # of each page
+        self._users = [0]  # of each page, from SCRATCH on
         self._unused = collections.OrderedDict[int, None]()  # the first to be taken first
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def count(self) -> int:
+        return len(self._users) - 1
 
     @property
     def free(self) -> int:
@@ -38,7 +41,6 @@ class PageAllocator:
         for page in range(self.count + 1, count + 1):
             self._users.append(0)
             self._shelve(page)
-        self.count = count
 
     def take(self) -> int:
         """An empty page if there is one, and otherwise the one that was used longest ago."""

@@ -107,7 +107,7 @@ class Scheduler:
             return False
         cached = self.pages.find(self._hashes(sequence, len(sequence.ids) - 1))
         needed, free = self._pages_needed(sequence, steps), self.pages.free
-        if needed > free and needed - self.pages.in_use(cached) > free:
+        if needed > free and needed - self.pages.in_use(cached) > free:  # The first test mostly saves the count.
             return False
         self.pages.share(cached)
         sequence.pages, sequence.prefilled = cached, len(cached) * self.page_size

@@ -75,13 +75,13 @@ def summed_loss(model: Model, batch: Batch, *, dropout: Dropout = NO_DROPOUT, re
     model = merged(model) if _merging_is_faster(model, inputs.size) else model
     segment_ids = None if batch.segment_ids is None else batch.segment_ids[:, :-1]
     hidden = model.hidden_states(inputs, lengths, segment_ids=segment_ids, dropout=dropout, remat=remat)
+    weights, vocab_size, backend = batch.weights(), model.config.vocab_size, Preferred(model.backend)
     if not model.has_stock_head:
-        counts = (batch.weights() != 0) & (targets >= 0)
+        counts = (weights != 0) & (targets >= 0)
         logprobs, _ = model.token_logprobs(jnp.where(counts[..., None], hidden, 0), jnp.where(counts, targets, 0))
-        return -jnp.where(counts, logprobs * lax.stop_gradient(batch.weights()), 0).sum()
-    vocab_size, backend = model.config.vocab_size, Preferred(model.backend)
+        return -jnp.where(counts, logprobs * lax.stop_gradient(weights), 0).sum()
     return ops.cross_entropy(
-        model.for_head(hidden), model.head, targets, mask=batch.weights(), vocab_size=vocab_size, backend=backend
+        model.for_head(hidden), model.head, targets, mask=weights, vocab_size=vocab_size, backend=backend
     )
 
 

@@ -15,6 +15,7 @@ from jax import lax
 from pallas_kernels.common.backend import default_device
 from pallas_kernels.common.dispatch import WithGradient, as_varying, varying_axes
 from pallas_kernels.common.mosaic import pad_to_multiples
+from pallas_kernels.ops.linear.reference import product
 from pallas_kernels.ops.logprobs import kernel, reference
 
 # A 16-bit operand is scaled so that this is its largest value, or float16 would flush most of it to zero.
@@ -53,10 +54,6 @@ def _wide(array: jax.Array) -> Any:
     return jnp.promote_types(array.dtype, jnp.float32)
 
 
-def _multiply(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.matmul(a, b, precision="highest", preferred_element_type=_wide(a))
-
-
 def _with_gradients(differentiate: Callable[..., Any], *arrays: jax.Array, **options: Any) -> Any:
     """hidden [N, width], head [padded vocabulary, width], targets and mask [N] -> (loss, (factor, *gradients)).
 
@@ -79,7 +76,7 @@ def _by_reference(head: jax.Array, rows: _Rows, *, vocab_size: int) -> tuple[_Re
         ids = jnp.arange(len(head))
         d_logits = jnp.where(ids == targets[:, None], jnp.expm1(logprobs)[:, None], probabilities)
         d_logits = jnp.where(ids < vocab_size, _weighted(_SCALE * d_logits, weights[:, None]), 0).astype(hidden.dtype)
-        return _Result(_multiply(d_logits.T, hidden), _multiply(d_logits, head), logprobs)
+        return _Result(product("vn,nw->vw", d_logits.T, hidden), product("nv,vw->nw", d_logits, head), logprobs)
 
     return _in_chunks(one_chunk, head, rows, "cpu" if default_device().platform == "cpu" else "accelerator"), _SCALE
 
@@ -93,8 +90,8 @@ def _by_kernel(head: jax.Array, rows: _Rows, **options: Any) -> tuple[_Result, j
         at_targets = jnp.where(weights != 0, jnp.expm1(logprobs) * sums, 0).astype(values.dtype)
         d_logits = values.at[jnp.arange(len(targets)), targets].set(at_targets, unique_indices=True)
         factors = (weights * multiple / sums)[:, None]
-        d_head = _multiply(d_logits.T, (hidden * factors).astype(hidden.dtype))
-        return _Result(d_head, _multiply(d_logits, head) * factors, logprobs)
+        d_head = product("vn,nw->vw", d_logits.T, (hidden * factors).astype(hidden.dtype))
+        return _Result(d_head, product("nv,vw->nw", d_logits, head) * factors, logprobs)
 
     return _in_chunks(one_chunk, head, rows, "kernel"), multiple
 
