@@ -1,7 +1,7 @@
 """Runs a model against a cache: many tokens at once (prefill), or one a row (a decode step).
 
 This is the one place that chooses between the model's modules and the persistent decode kernel. That kernel restates
-the block and reads a stacked copy of the weights, so it runs only for a model that is stock in every way.
+the block, so it runs only for a model that is stock in every way.
 """
 
 import dataclasses
@@ -22,7 +22,8 @@ from jax.typing import ArrayLike
 import pallas_kernels as ops
 from gpt2_jax.cache import KVCache, default_dtype
 from gpt2_jax.devices import platform
-from gpt2_jax.models import Config, Llama, Model, differences, has_adapter, merged, stored
+from gpt2_jax.models import Config, Llama, LlamaConfig, Model, differences, has_adapter, merged, stored
+from gpt2_jax.models.dtypes import BITS
 from gpt2_jax.models.inputs import concrete, token_batch
 from gpt2_jax.models.layers import RMSNorm
 from gpt2_jax.models.llama import GatedMLP, QKNormAttention
@@ -34,10 +35,8 @@ from pallas_kernels.ops import decode_step as persistent
 
 # A longer prompt is read this many tokens at a time, which bounds the memory for its activations.
 PREFILL_CHUNK = {"cpu": 1024, "accelerator": 4096}
-# The persistent kernel gives a head's keys to one or two blocks. Op by op, a long row's are shared among all.
+# The persistent kernel gives a head's keys to one or two workers. Op by op, a long row's are shared among all.
 _LONGEST_PERSISTENT = 2048
-_WIDEST_PERSISTENT_LLAMA = 1024  # On an H100 the kernel wins at a width of 576, and loses at 2,048.
-_WIDEST_PAST_32_ROWS = 768  # It wins there for 64 rows of floats, and is level for SmolLM2.
 _TIMED_OUT = "the persistent decode kernel timed out, since its blocks could not all run at once"
 
 
@@ -93,7 +92,7 @@ class Runner:
 
     arrays: tuple[Any, ...]
     structure: _Structure = dataclasses.field(metadata={"static": True})
-    stack: persistent.Stack | None = None  # the persistent kernel's weights, if that is what decodes
+    stack: persistent.Stack | None = None  # the small parameters, if the persistent kernel is what decodes
 
     @classmethod
     def of(cls, model: Model) -> "Runner":
@@ -136,14 +135,22 @@ class Runner:
         hidden = jnp.where(valid[:, None, None], hidden, jnp.nan)
         return model.logits(hidden if all_logits else hidden[:, 0]), cache
 
-    def decode(self, token: jax.Array, cache: KVCache) -> tuple[Predict, Any, KVCache]:
-        """The public `decode_step`, without its checks or its jit. If the flag is set, it timed out: all is garbage."""
+    def decode(self, token: jax.Array, cache: KVCache, live: Any = None) -> tuple[Predict, Any, KVCache]:
+        """The public `decode_step`, without its checks or its jit. If the flag is set, it timed out: all is garbage.
+
+        The rows outside the mask `live` [B] may be skipped, and their predictions are then garbage too.
+        """
         model = self.model
         if self.stack is None:
+            if live is not None and cache.page_table is not None:
+                cache = cache.only(live)
             hidden, cache = cache.decode(model, token)
             return functools.partial(Prediction.from_hidden, model, hidden), False, cache
+        slots = cache.next_slots() if live is None else jnp.where(live, cache.next_slots(), -1)
         step = ops.decode_step(
-            *(self.stack, _tables(model), token, cache.keys, cache.values, cache.next_slots()),  # type: ignore[arg-type]
+            *(_matrices(model), self.stack, token, cache.keys, cache.values, slots),
+            block=_block(model),
+            dtype=model.dtype,
             vocab_size=model.config.vocab_size,
             page_table=cache.page_table,
             window=model.attention_window,
@@ -186,11 +193,8 @@ def decode_step(model: Model, token: ArrayLike, cache: KVCache, *, donate: bool 
         raise ValueError(f"token must have shape [batch], one id for each row, got {ids.shape}")
     tokens, _ = token_batch(model.config, ids[:, None], None)
     cache.check_fits(model, len(tokens), 1)
-    # Inside a caller's jit, stacking the parameters for one step would cost more than the persistent kernel saves.
-    if concrete(model.wte, tokens, cache):
-        runner = Runner.for_decoding(model, len(tokens), cache, int(np.max(np.asarray(cache.lengths))))
-    else:
-        runner = Runner.of(model)
+    longest = int(np.max(np.asarray(cache.lengths))) if concrete(cache.lengths) else cache.max_length
+    runner = Runner.for_decoding(model, len(tokens), cache, longest)
     logits, timed_out, cache = _STEP[donate](runner, tokens[:, 0], cache)
     if runner.is_persistent and concrete(timed_out) and timed_out:
         raise timeout_error(model)
@@ -230,13 +234,29 @@ def _block(model: Any) -> persistent.Block:
     """A stock model's block, as the persistent kernel is told of it."""
     config, mlp = model.config, model.h[0].mlp
     (activation,) = (name for name, function in ACTIVATIONS.items() if function is mlp.activation)
-    sizes = config.hidden_size, config.num_key_value_heads * config.head_dim, config.intermediate_size
+    heads = config.num_attention_heads, config.num_key_value_heads, config.head_dim
     gated, rms_norm = isinstance(mlp, GatedMLP), isinstance(model.ln_f, RMSNorm)
-    return persistent.Block(*sizes, activation, gated=gated, rms_norm=rms_norm)
+    return persistent.Block(
+        config.hidden_size, *heads, config.intermediate_size, activation, gated=gated, rms_norm=rms_norm
+    )
 
 
-def _tables(model: Any) -> persistent.Tables:
-    return persistent.Tables(stored(model.wte), stored(getattr(model, "wpe", None)), model.stored_head)
+def _affine(norm: Any) -> tuple[jax.Array, jax.Array | None]:
+    return stored((norm.weight, getattr(norm, "bias", None)))
+
+
+def _layer(block: Any) -> persistent.Layer:
+    attn, mlp = block.attn, block.mlp
+    return persistent.Layer(
+        *(_affine(block.ln_1), attn.c_attn.arrays, attn.c_proj.arrays),
+        *(_affine(block.ln_2), mlp.c_fc.arrays, mlp.c_proj.arrays),
+        qk_norms=stored((attn.q_norm.weight, attn.k_norm.weight)) if isinstance(attn, QKNormAttention) else None,
+    )
+
+
+def _matrices(model: Any) -> persistent.Matrices:
+    layers = [_layer(block).matrices for block in model.h]
+    return persistent.Matrices(layers, stored(model.wte), stored(getattr(model, "wpe", None)), model.stored_head)
 
 
 def _rope(model: Model) -> dict[str, Any]:
@@ -248,18 +268,8 @@ def _rope(model: Model) -> dict[str, Any]:
 
 @jax.jit
 def _stacked(runner: Runner) -> persistent.Stack:
-    def affine(norm: Any) -> tuple[jax.Array, jax.Array | None]:
-        return stored((norm.weight, getattr(norm, "bias", None)))
-
-    def layer(block: Any) -> persistent.Layer:
-        attn, mlp = block.attn, block.mlp
-        first_half = affine(block.ln_1), attn.c_attn.arrays, attn.c_proj.arrays
-        return persistent.Layer(*first_half, affine(block.ln_2), mlp.c_fc.arrays, mlp.c_proj.arrays)
-
     model = runner.model
-    layers, scales = [layer(block) for block in model.h], [block.attn.scale for block in model.h]
-    head = model.stored_head if isinstance(model.stored_head, Int8Matrix) else None
-    return persistent.stack(_block(model), layers, affine(model.ln_f), scales, head)
+    return persistent.stack(list(map(_layer, model.h)), _affine(model.ln_f), [block.attn.scale for block in model.h])
 
 
 class Snapshot:
@@ -292,10 +302,12 @@ class Snapshot:
             obstacle = f"the persistent kernel takes rows of up to {_LONGEST_PERSISTENT:,} tokens"
         if choose("decode_step", Preferred(self.runner.backend), unsupported=obstacle).is_reference:
             return self.runner
-        runner = self._persistent or dataclasses.replace(self.runner, stack=_stacked(self.runner))
-        if concrete(runner.stack):  # Inside jit, copying the weights is part of the program.
-            self._persistent = runner
-        return runner
+        if not concrete(self.runner):  # Stacking is then part of the caller's program.
+            return dataclasses.replace(self.runner, stack=_stacked(self.runner))
+        if self._persistent is None:
+            with jax.ensure_compile_time_eval():
+                self._persistent = dataclasses.replace(self.runner, stack=_stacked(self.runner))
+        return self._persistent
 
     def give_up_persistent(self) -> None:
         """After a timeout, for work that will now be done again."""
@@ -335,20 +347,13 @@ def _obstacle(model: Model, rows: int, cache_dtype: np.dtype | None) -> str | No
     config, cache_dtype = model.config, default_dtype(model) if cache_dtype is None else cache_dtype
     if changes := differences(model):
         return f"the persistent kernel runs only a stock model, but {changes[0]}"
-    if config.num_attention_heads * config.head_dim != config.hidden_size:
-        return "the persistent kernel needs heads that together are as wide as the model"
-    if isinstance(model.h[0].attn, QKNormAttention):
-        return "the persistent kernel has no norms on queries and keys"
-    if isinstance(model, Llama):
-        if model.config.interleaves_rope or model.config.rope_parameters.partial_rotary_factor != 1:
-            return "the persistent kernel rotates only a whole head, by its halves"
-        if config.hidden_size > _WIDEST_PERSISTENT_LLAMA:
-            return f"op by op is faster for a Llama over {_WIDEST_PERSISTENT_LLAMA:,} wide"
-    if rows > 32 and (config.hidden_size > _WIDEST_PAST_32_ROWS or QuantizationConfig.of(model)):
-        return f"over 32 rows, the persistent kernel runs only float models up to {_WIDEST_PAST_32_ROWS} wide"
-    if cache_dtype != model.dtype:
-        return f"the persistent kernel needs a {model.dtype.name} cache, not {cache_dtype.name}"
-    tables = jax.eval_shape(_tables, model)
-    if not isinstance(tables.head, Int8Matrix) and len({table.dtype for table in jax.tree.leaves(tables)}) > 1:
+    if isinstance(config, LlamaConfig) and (
+        config.interleaves_rope or config.rope_parameters.partial_rotary_factor != 1
+    ):
+        return "the persistent kernel rotates only a whole head, by its halves"
+    if cache_dtype != model.dtype and cache_dtype.name not in BITS:
+        return f"the persistent kernel needs a {model.dtype.name} or quantised cache, not {cache_dtype.name}"
+    matrices = jax.eval_shape(_matrices, model)
+    if not isinstance(matrices.head, Int8Matrix) and len({table.dtype for table in jax.tree.leaves(matrices[1:])}) > 1:
         return "the persistent kernel needs its embeddings in one dtype"
-    return persistent.unsupported(_block(model), tables, rows, config.head_dim, 0, model.dtype)
+    return persistent.unsupported(_block(model), matrices, rows, model.dtype)

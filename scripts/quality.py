@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Annotated
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import typer
 
@@ -19,6 +18,7 @@ from gpt2_jax import KVCache, LanguageModel, Model
 from gpt2_jax.quantize.quality import Comparison, float16_size, size
 
 _ROWS, _LENGTH = 4, 1024
+_NO_CHANGE = {"embed": lambda x, _: x}
 
 
 def main(
@@ -66,17 +66,8 @@ def _variants(lm: LanguageModel, calibration: Path | None) -> dict[str, Callable
 _forward = jax.jit(Model.__call__)
 
 
-def _step_through(model: Model, tokens: np.ndarray) -> jax.Array:
-    cache, steps = KVCache.create(model, len(tokens), tokens.shape[1]), []
-    for token in tokens.T:
-        logits, cache = gpt2_jax.decode_step(model, token, cache, donate=True)
-        steps.append(np.asarray(logits))
-    return jnp.asarray(np.stack(steps, axis=1))
-
-
 @functools.partial(jax.jit, static_argnames="cache_dtype")
 def _scan_through(model: Model, tokens: jax.Array, cache_dtype: str | None = None) -> jax.Array:
-    """Inside a caller's jit, a step goes op by op, as that of a large batch does."""
     cache = KVCache.create(model, len(tokens), tokens.shape[1], dtype=cache_dtype)
     _, logits = jax.lax.scan(lambda cache, token: gpt2_jax.decode_step(model, token, cache)[::-1], cache, tokens.T)
     return logits.swapaxes(0, 1)
@@ -84,9 +75,10 @@ def _scan_through(model: Model, tokens: jax.Array, cache_dtype: str | None = Non
 
 _PATHS: dict[str, Callable[..., jax.Array]] = {
     "prefill": _forward,
-    f"decode_step inside jit, batch {_ROWS}": _scan_through,
-    f"decode_step, batch {_ROWS}": _step_through,
-    "decode_step, batch 1": lambda model, tokens: _step_through(model, tokens[:1]),
+    # A hook that does nothing keeps a model off the persistent kernel.
+    "decode, op by op": lambda model, tokens: _scan_through(gpt2_jax.with_hooks(model, _NO_CHANGE), tokens),
+    f"decode, batch {_ROWS}": _scan_through,
+    "decode, batch 1": lambda model, tokens: _scan_through(model, tokens[:1]),
 }
 
 if __name__ == "__main__":

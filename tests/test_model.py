@@ -40,7 +40,7 @@ def test_cached_logits_equal_uncached_at_every_step(family, window):
 @needs_attention
 @pytest.mark.parametrize(
     "options",
-    [dict(window=4, scale_attn_by_inverse_layer_idx=True), dict(family="llama", model_type="qwen3")],
+    [dict(window=4, scale_attn_by_inverse_layer_idx=True), dict(family="llama", model_type="glm")],
     ids=["persistent", "op by op"],
 )
 def test_kernels_against_the_reference(options):

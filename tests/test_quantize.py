@@ -143,7 +143,7 @@ def test_the_persistent_kernel_steps_a_quantised_model():
     assert Runner.for_decoding(model, 1).stack is Runner.for_decoding(model, 2).stack is not None
     got, expected = (gpt2_jax.decode_step(m, np.array([5]), KVCache.create(m, 1))[0] for m in (model, reference))
     np.testing.assert_allclose(got, expected, atol=0.02)
-    assert Runner.for_decoding(model, 1, KVCache.create(model, 1, dtype="int8")).stack is None
+    assert Runner.for_decoding(model, 1, KVCache.create(model, 1, dtype="int8")).is_persistent
 
 
 @pytest.mark.parametrize(

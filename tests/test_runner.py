@@ -27,20 +27,19 @@ def stack_for(model, rows, cache):
     return Runner.for_decoding(model, rows, cache).stack
 
 
-def test_parameters_are_stacked_once_and_never_stale():
+def test_small_parameters_are_stacked_once_and_never_stale_and_no_matrix_is_copied():
     model = tiny_model(backend=KERNELS, **SMALL)
     first = stack_for(model, 1, None)
     assert stack_for(model, 8, None) is first
+    assert sum(leaf.size for leaf in jax.tree.leaves(first)) < model.h[0].attn.c_proj.weight.size
 
     model.h[0].mlp.c_fc.bias[...] += 1
-    assert (stack_for(model, 1, None).biases - first.biases).sum() == pytest.approx(256)
-    doubled = jax.tree.map(lambda array: array * 2, model)
-    np.testing.assert_array_equal(stack_for(doubled, 1, None).matrices, first.matrices * 2)
+    assert (stack_for(model, 1, None).numbers - first.numbers).sum() == pytest.approx(256)
 
 
-def test_the_copy_goes_with_its_model():
+def test_the_stack_goes_with_its_model():
     model = tiny_model(backend=KERNELS, **SMALL)
-    copy = weakref.ref(stack_for(model, 1, None).matrices)
+    copy = weakref.ref(stack_for(model, 1, None).numbers)
     assert copy() is not None
     del model
     gc.collect()
@@ -49,11 +48,10 @@ def test_the_copy_goes_with_its_model():
 
 def test_other_models_and_batches_go_op_by_op():
     model = tiny_model(backend=KERNELS, **SMALL)
-    assert stack_for(model, 256, None) is None
-    assert stack_for(model, 64, None) is not None and stack_for(model, 65, None) is None
+    assert stack_for(model, 64, None) is not None and stack_for(model, 256, None) is None
     assert stack_for(model, 1, KVCache.create(model, 1, dtype="bfloat16")) is None
     assert Runner.for_decoding(model, 1, length=100_000).stack is None
-    for config in (dict(model_type="qwen3"), dict(model_type="glm"), dict(head_dim=128)):
+    for config in (dict(model_type="glm"), dict(head_dim=32)):
         assert stack_for(tiny_model("llama", backend=KERNELS, **config, **SMALL), 1, None) is None
 
 
@@ -63,8 +61,9 @@ def test_other_models_and_batches_go_op_by_op():
         dict(n_inner=80, activation_function="gelu"),
         dict(family="llama", intermediate_size=200, attention_bias=True, mlp_bias=True, tie_word_embeddings=False),
         dict(family="llama", model_type="mistral", sliding_window=3, rope_parameters=YARN),
+        dict(family="llama", model_type="qwen3", head_dim=128),
     ],
-    ids=["gpt2", "llama", "mistral"],
+    ids=["gpt2", "llama", "mistral", "qwen3"],
 )
 def test_the_kernels_description_of_a_model_is_that_model(monkeypatch, config):
     """By the kernel's reference, and in float32, where the least difference shows."""
@@ -72,7 +71,7 @@ def test_the_kernels_description_of_a_model_is_that_model(monkeypatch, config):
     model, tokens = tiny_model(**config), np.arange(5, 17).reshape(2, 6)
     _, cache = gpt2_jax.prefill(model, tokens[:, :-1], KVCache.create(model, 2, 8))
     assert stack_for(model, 2, cache) is not None
-    logits, _ = gpt2_jax.decode_step(model, tokens[:, -1], cache)
+    logits, _ = jax.jit(gpt2_jax.decode_step)(model, tokens[:, -1], cache)
     np.testing.assert_allclose(logits, jax.jit(type(model).__call__)(model, tokens)[:, -1], atol=1e-4)
 
 

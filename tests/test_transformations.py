@@ -10,7 +10,7 @@ import pytest
 
 import pallas_kernels as ops
 from pallas_kernels.common.backend import triton_obstacle
-from pallas_kernels.ops.decode_step import Block, Stack, Tables
+from pallas_kernels.ops.decode_step import Block, Layer, Matrices, stack
 from tests import hopper
 from tests.parity.rule import BACKENDS, normal
 
@@ -39,15 +39,17 @@ def write_pages(qkv, pool, **options):
 
 
 def decode_step(cache, matrices, **options):
-    stack = Stack(
-        Block(WIDTH, WIDTH, 4 * WIDTH),
-        matrices.reshape(1, -1, WIDTH),
-        jnp.zeros((1, 12 * WIDTH)),
-        jnp.ones((3, 2, WIDTH)),
-        jnp.ones(1),
+    qkv, out, up, down = ((part.reshape(-1, WIDTH), None) for part in jnp.split(matrices[0], [3, 4, 5]))
+    norm, table = (jnp.ones(WIDTH), jnp.ones(WIDTH)), matrices[0, :2].reshape(WIDE)
+    layer, tokens = Layer(norm, qkv, out, norm, up, down), ids(cache[:, 0, 0])
+    given = (
+        Matrices([layer.matrices], table, table, table),
+        stack([layer], norm, [1.0]),
+        tokens,
+        cache[None],
+        cache[None],
     )
-    tokens, tables = ids(cache[:, 0, 0]), Tables(*[matrices[0, :2].reshape(WIDE)] * 3)
-    return ops.decode_step(stack, tables, tokens, cache[None], cache[None], tokens, vocab_size=WIDTH, **options).logprob
+    return ops.decode_step(*given, tokens, block=Block(WIDTH, 1, 1, 64, WIDTH), vocab_size=WIDTH, **options).logprob
 
 
 def sample(x, **options):
@@ -61,7 +63,7 @@ OPS = {
     "decode_attention": (decode_attention, [(ROWS, 3, 64), (ROWS, 1, 8, 64)], []),
     "paged_attention": (paged_attention, [(ROWS, 64, 1, 64)], [(1, 2, 1, 64, 64)]),
     "write_pages": (write_pages, [(ROWS, 16, 3, 64), (ROWS, 1, 16, 64)], []),
-    "decode_step": (decode_step, [(ROWS, 1, 64, 64)], [(1, 12, *MATRIX)]),
+    "decode_step": (decode_step, [(ROWS, 1, 64, 64)], [(1, 6, *MATRIX)]),
     "layer_norm": (lambda x, r, *p, **o: ops.layer_norm(x, *p, residual=r, **o)[0], [X, X], [VECTOR, VECTOR]),
     "rms_norm": (ops.rms_norm, [X], [VECTOR]),
     "linear": (lambda x, r, *p, **o: ops.linear(x, *p, residual=r, **o), [X, X], [MATRIX, VECTOR]),

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gpt2_jax.cache import KVCache
+from gpt2_jax.devices import platform
 from gpt2_jax.generation import loop
 from gpt2_jax.generation.loop import Choice, Output, Params, Rows
 from gpt2_jax.generation.stops import RUNNING, FinishReason
@@ -46,12 +47,13 @@ def search(runner: Runner, params: Params, rows: Rows, logits: jax.Array, cache:
     )
 
     def step(state: _Search) -> _Search:
-        predict, timed_out, cache = loop.predict(runner, _for_copies(params, width), state.beams, state.cache)
+        cache = loop.all_but_newest(_for_copies(params, width), state.beams, state.cache)
+        predict, timed_out, cache = runner.decode(state.beams.token, cache)
         prediction = predict()
         return _extend(params, _checked(state._replace(cache=cache), prediction, timed_out), prediction.logits)
 
     state = _extend(params, _checked(state, Prediction.from_logits(logits[copies])), logits[copies])
-    state = loop.repeat_while(lambda state: state.is_open.any(), step, state)
+    state = loop.repeat_while(lambda state: state.is_open.any(), step, state, loop.STEPS_PER_CHECK[platform()])
     reasons = jnp.where(state.failure[copies] == RUNNING, state.finished.finish_reason, state.failure[copies])
     best = _flat(jnp.tile(jnp.arange(params.sampling.returned), (batch, 1)), width)
     output = _take(state.finished._replace(finish_reason=reasons), best)

@@ -23,6 +23,8 @@ from pallas_kernels.common.backend import Preferred
 
 # Steps between two looks at whether every row has ended. Up to one fewer than this are wasted at the end.
 STEPS_PER_CHECK = {"cpu": 1, "accelerator": 16}
+# The same for the persistent kernel, which returns at once when every row has ended.
+PERSISTENT_STEPS_PER_CHECK = {"cpu": 1, "accelerator": 64}
 # Steps of the persistent kernel in one turn of a loop. They share the loop's own launches, and XLA fuses their records.
 UNROLLED = {"cpu": 1, "accelerator": 8}
 
@@ -187,30 +189,23 @@ def all_but_newest(params: Params, rows: Rows, cache: KVCache) -> KVCache:
     return cache.with_lengths(params.prompt_end + rows.output.lengths - 1)
 
 
-def predict(runner: Runner, params: Params, rows: Rows, cache: KVCache) -> tuple[Predict, Any, KVCache]:
-    """The one place where decoding runs the model."""
-    cache = all_but_newest(params, rows, cache)
-    if cache.page_table is not None and not runner.is_persistent:  # whose step is too short to gain by it
-        cache = cache.only(rows.output.finish_reason == RUNNING)
-    return runner.decode(rows.token, cache)
-
-
 type Choose = Callable[[Params, Rows, Predict, str], Choice]
 
 
 def step(runner: Runner, params: Params, choose: Choose, state: tuple[Rows, KVCache]) -> tuple[Rows, KVCache]:
     """One more token for each running row. The array-level loop and the engine both repeat this."""
     rows, cache = state
-    prediction, timed_out, stepped = predict(runner, params, rows, cache)
+    running = rows.output.finish_reason == RUNNING
+    prediction, timed_out, stepped = runner.decode(rows.token, all_but_newest(params, rows, cache), running)
     rows = record(params, rows, choose(params, rows, prediction, runner.backend), timed_out)
-    return rows, stepped.with_lengths(cache.lengths)  # the loop need not maintain what `all_but_newest` derives
+    # The loop need not maintain the lengths, which `all_but_newest` derives.
+    return rows, cache.holding(stepped.keys, stepped.values, cache.lengths)
 
 
 def repeat_while[State](
-    goes_on: Callable[[State], jax.Array], body: Callable[[State], State], state: State, unroll: int = 1
+    goes_on: Callable[[State], jax.Array], body: Callable[[State], State], state: State, steps: int, unroll: int = 1
 ) -> State:
-    """A while loop that tests its condition only now and then, for a `body` that is harmless once it is false."""
-    steps = STEPS_PER_CHECK[platform()]
+    """A while loop that tests its condition only every few `steps`, for a `body` that is harmless once it is false."""
 
     def block(state: State) -> State:
         return (
@@ -236,11 +231,11 @@ def run(
     def goes_on(state: tuple[Rows, KVCache]) -> jax.Array:
         return (state[0].output.finish_reason == RUNNING).any()
 
-    if in_blocks:
-        unroll = UNROLLED[platform()] if unrolled and runner.is_persistent else 1
-        rows, cache = repeat_while(goes_on, body, (rows, cache), unroll)
-    else:
-        rows, cache = jax.lax.while_loop(goes_on, body, (rows, cache))
+    steps, unroll = STEPS_PER_CHECK[platform()], 1
+    if runner.is_persistent:
+        most, turn = PERSISTENT_STEPS_PER_CHECK[platform()], UNROLLED[platform()]
+        steps, unroll = min(most, -(-rows.output.tokens.shape[1] // turn) * turn), turn if unrolled else 1
+    rows, cache = repeat_while(goes_on, body, (rows, cache), steps if in_blocks else 1, unroll)
     return rows, all_but_newest(params, rows, cache)
 
 

@@ -94,14 +94,19 @@ def row_layout(rows: int, warps: int, lanes: int, vector: int) -> Any:
     Warps and lanes that are left over repeat the work of the others.
     """
     rows_per_warp = min(rows, 32 // lanes)
-    tiling = plgpu.Tiling(((rows, warps * lanes * vector), (rows_per_warp, lanes * vector), (vector,)))
+    tiles = (rows, warps * lanes * vector), (rows_per_warp, lanes * vector), (vector,)
 
     def repeated(spare: int, *dims: int) -> tuple[Any, ...]:
         return (plgpu.Replicated(spare), *dims) if spare > 1 else dims
 
     warp_dims = repeated(4 // (warps * (rows // rows_per_warp)), -5, -4)
     lane_dims = repeated(32 // (lanes * rows_per_warp), -3, -2)
-    layout = mgpu.TiledLayout(tiling, warp_dims, lane_dims, -1, _check_canonical=False).canonicalize()
+    return tiled_layout(tiles, warps=warp_dims, lanes=lane_dims)
+
+
+def tiled_layout(tiles: tuple[tuple[int, ...], ...], *, warps: tuple[Any, ...], lanes: tuple[Any, ...]) -> Any:
+    """`plgpu.Layout.TILED` with a thread's vector along the last axis. Unlike that, it allows axes of size 1."""
+    layout = mgpu.TiledLayout(plgpu.Tiling(tiles), warps, lanes, -1, _check_canonical=False).canonicalize()
     return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
 
 

@@ -78,6 +78,7 @@ def on_a_gpu() -> list[Case]:
     for batch in (1, 32):
         cases.append(Case(decoding("124M", batch), f"{OURS} in bfloat16", "ours.bfloat16_decode", (batch,)))
     cases.append(Case(decoding("124M", 1), f"{OURS} with the exact GELU", "ours.exact_gelu_decode"))
+    cases.append(Case(decoding("124M", 1), f"{OURS} in a caller's scan", "ours.scanned_decode"))
     for row in (("SmolLM2-135M", 1), ("SmolLM2-135M", 32)):
         cases.append(Case(decoding(*row), f"{OURS} op by op", "ours.op_by_op_decode", row))
     for row in (("124M", 32), ("124M", 1)):

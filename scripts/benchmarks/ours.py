@@ -42,6 +42,23 @@ def exact_gelu_decode() -> Timed:
     return decoding(models.with_random_weights(shapes).model, 1)
 
 
+def scanned_decode() -> Timed:
+    """A caller's own greedy loop, with the model as an argument."""
+
+    @functools.partial(jax.jit, static_argnames="steps")
+    def loop(model: gpt2_jax.Model, prompts: jax.Array, steps: int) -> jax.Array:
+        def step(carry: tuple[jax.Array, gpt2_jax.KVCache], _: None) -> tuple[Any, jax.Array]:
+            token = carry[0].argmax(-1)
+            return gpt2_jax.decode_step(model, token, carry[1]), token
+
+        start = gpt2_jax.prefill(model, prompts, gpt2_jax.KVCache.create(model, 1, PROMPT + STEPS))
+        return jax.lax.scan(step, start, length=steps)[0][0]
+
+    model, prompts = _model("124M"), arrays.ids((1, PROMPT))
+    run, baseline = (lambda n=steps: loop(model, prompts, n).block_until_ready() for steps in (STEPS, 0))
+    return Timed(run, STEPS, baseline=baseline)
+
+
 def op_by_op_decode(size: str, batch: int) -> Timed:
     """A hook that does nothing keeps a model off the persistent kernel."""
     return decoding(gpt2_jax.with_hooks(_model(size), {"embed": lambda x, _: x}), batch)

@@ -50,11 +50,12 @@ def test_a_large_batch_decodes_op_by_op(build, size):
     ("size", "shape", "decodes"),
     [
         ("SmolLM2-135M", (32, 100), "decode_step"),
+        ("Llama-8B", (1, 100), "decode_step"),
         ("Llama-1B", (32, 100), "decode_attention"),
         ("SmolLM2-135M", (1, 3000), "decode_attention"),
     ],
 )
-def test_a_llama_decodes_in_the_persistent_kernel_unless_it_is_wide_or_its_rows_long(build, size, shape, decodes):
+def test_a_llama_decodes_in_the_persistent_kernel_unless_its_rows_are_many_or_long(build, size, shape, decodes):
     kernels = kernels_in(build(generate, model_of(size), Shape(shape, jnp.int32)))
     assert kernels >= {"flash_attention", "rope"} and kernels & {"decode_step", "decode_attention"} == {decodes}
 
@@ -75,6 +76,15 @@ def test_quantised_weights_and_a_quantised_cache_step_in_kernels(build):
     cache = jax.eval_shape(lambda: gpt2_jax.KVCache.create(model, 256))
     kernels = kernels_in(build(gpt2_jax.decode_step, model, Shape((256,), jnp.int32), cache))
     assert kernels == {"embed", "layer_norm", "quantized_linear", "decode_attention"}
+
+
+def test_a_step_in_a_callers_jit_is_the_persistent_kernel_even_in_quantised_bfloat16_over_a_quantised_cache(build):
+    model = quantized(model_of("124M", dtype="bfloat16", cache_dtype="int4"), QuantizationConfig(8, None))
+    cache = jax.eval_shape(lambda: gpt2_jax.KVCache.create(model, 1))
+    assert kernels_in(build(gpt2_jax.decode_step, model, Shape((1,), jnp.int32), cache)) == {
+        "empty_mailboxes",
+        "decode_step",
+    }
 
 
 @pytest.mark.parametrize("batch", [1, 32])

@@ -96,4 +96,4 @@ def test_a_shrunk_decode_step_is_noticed(monkeypatch):
     monkeypatch.setattr(decode_step, "decode_step", shrunk)
     monkeypatch.setattr(hopper, "lowered_text", lambda *_: None)
     with pytest.raises(AssertionError, match="that the rule allows"):
-        decode_step.check(decode_step.arguments([5], layers=1, heads=1))
+        decode_step.check(decode_step.gpt2(1), decode_step.arguments(decode_step.gpt2(1), [5], layers=1))

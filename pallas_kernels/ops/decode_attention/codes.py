@@ -29,8 +29,8 @@ from pallas_kernels.ops.decode_attention import quantized
 from pallas_kernels.ops.decode_attention.cores import OneQuery, ReductionScratch, Shared, Token, padded
 
 _LANES = 4  # that share a key. Each repeats the work on its score, so they are few.
-_GROUPS = mosaic.WARPGROUP // _LANES
-_RUN = 64  # keys in one step of the softmax. A ragged block skips the runs that it does not need.
+GROUPS = mosaic.WARPGROUP // _LANES
+RUN = 64  # keys in one step of the softmax. A ragged block skips the runs that it does not need.
 _LINEAR_BITS, _SUBNORMAL = 24, 2.0**-149
 _UNIT = 2.0**-69  # of the products: they are normal numbers, and their factors do not overflow
 
@@ -72,7 +72,7 @@ class QuantizedCores(OneQuery):
 
     @property
     def _layout(self) -> Any:
-        return mosaic.row_layout(_GROUPS, 1, _LANES, math.gcd(4, self._words // _LANES))
+        return mosaic.row_layout(GROUPS, 1, _LANES, math.gcd(4, self._words // _LANES))
 
     def _float_planes(self, vector: Ref, layout: Any) -> list[jax.Array]:
         return [mosaic.load(vector.at[pl.ds(at, self._words)], layout) for at in range(0, self.dim, self._words)]
@@ -91,18 +91,18 @@ class QuantizedCores(OneQuery):
         return quantized.unpack_range(plgpu.load(smem, layout=self._layout.reduce(1), optimized=False))
 
     def _group_index(self) -> jax.Array:
-        return plgpu.broadcasted_iota(jnp.int32, (_GROUPS,), 0, layout=self._layout.reduce(1))
+        return plgpu.broadcasted_iota(jnp.int32, (GROUPS,), 0, layout=self._layout.reduce(1))
 
     def _each_group(self, plane: jax.Array) -> jax.Array:
-        return along_columns(plane, (_GROUPS, self._words), self._layout)
+        return along_columns(plane, (GROUPS, self._words), self._layout)
 
     def _each_word(self, per_group: jax.Array) -> jax.Array:
-        return along_rows(per_group, (_GROUPS, self._words), self._layout)
+        return along_rows(per_group, (GROUPS, self._words), self._layout)
 
     def scratch(self, stages: int, block_kv: int) -> Shared:
         """The buffers are the keys' codes and ranges, then the values'."""
         buffers = [plgpu.SMEM(shape, jnp.uint32) for shape in ((stages, 1, block_kv, self._words), (stages, block_kv))]
-        return Shared(buffers * 2, ReductionScratch.scratch(padded(self.dim), _GROUPS))
+        return Shared(buffers * 2, ReductionScratch.scratch(padded(self.dim), GROUPS))
 
     def load_token(self, shared: Shared, token: Token) -> list[list[jax.Array]]:
         return [self._float_planes(ref, self._layout.reduce(0)) for ref in (token.q.at[0], token.k, token.v)]
@@ -111,7 +111,7 @@ class QuantizedCores(OneQuery):
         q, k, v = new
         q_sum, score = (self._each_group(_sum(part)).sum(axis=1) * self.scale for part in (q, map(operator.mul, q, k)))
         mine = self._group_index() < counted.astype(jnp.int32)
-        zeros = mosaic.filled((_GROUPS,), 0, self._layout.reduce(1))
+        zeros = mosaic.filled((GROUPS,), 0, self._layout.reduce(1))
         row_sum = jnp.where(mine, 1.0, zeros)
         acc = [
             self._each_word(row_sum * (_UNIT * 2**s)) * self._each_group(plane)
@@ -121,19 +121,21 @@ class QuantizedCores(OneQuery):
         return _State(q, q_sum, jnp.where(mine, score, NO_SCORE), row_sum, zeros, acc)
 
     def add(self, shared: Shared, state: _State, stage: jax.Array, first: jax.Array, end: jax.Array) -> _State:
-        def add_run(index: jax.Array, state: _State) -> _State:
-            starts = [index * _RUN + offset for offset in range(0, _RUN, _GROUPS)]
-            lives = [(self._group_index() >= first - at) & (self._group_index() < end - at) for at in starts]
-            parts = [pl.ds(at, _GROUPS) for at in starts]
-            return self._add_parts([smem.at[stage] for smem in shared.buffers], parts, lives, state)
+        def one_run(index: jax.Array, state: _State) -> _State:
+            run = pl.ds(index * RUN, RUN)
+            parts = [smem.at[stage, 0, run] if smem.ndim == 4 else smem.at[stage, run] for smem in shared.buffers]
+            return self.add_run(state, parts, first - run.start, end - run.start)
 
-        return lax.fori_loop(0, mosaic.div(end + (_RUN - 1), _RUN), add_run, state)
+        return lax.fori_loop(0, mosaic.div(end + (RUN - 1), RUN), one_run, state)
 
-    def _add_parts(self, block: list[Ref], parts: list[Any], lives: list[jax.Array], state: _State) -> _State:
-        k_codes, k_ranges, v_codes, v_ranges = block
+    def add_run(self, state: _State, run: list[Ref], first: jax.Array, end: jax.Array) -> _State:
+        """Takes in tokens [first, end) of a run: its keys' codes [64, words] and ranges [64], then its values'."""
+        parts = [pl.ds(at, GROUPS) for at in range(0, RUN, GROUPS)]
+        lives = [(self._group_index() >= first - at.start) & (self._group_index() < end - at.start) for at in parts]
+        k_codes, k_ranges, v_codes, v_ranges = run
         scores = []
         for part, live in zip(parts, lives, strict=True):
-            products = map(operator.mul, map(self._each_group, state.q), self._code_planes(k_codes.at[0, part]))
+            products = map(operator.mul, map(self._each_group, state.q), self._code_planes(k_codes.at[part]))
             step, low = self._range(k_ranges.at[part])
             score = step * (_sum(products).sum(axis=1) * (1 / _UNIT)) + low * state.q_sum
             scores.append(jnp.where(live, score, -jnp.inf))
@@ -144,18 +146,21 @@ class QuantizedCores(OneQuery):
         for part, live, score in zip(parts, lives, scores, strict=True):
             weight = jnp.exp2(score - row_max)
             step, low = (jnp.where(live, a, 0.0) for a in self._range(v_ranges.at[part]))  # 0 * NaN would be NaN
-            planes = self._code_planes(v_codes.at[0, part])
+            planes = self._code_planes(v_codes.at[part])
             acc = [a + self._each_word(weight * step * self._prescale) * p for a, p in zip(acc, planes, strict=True)]
             row_sum, lows = row_sum + weight, lows + weight * low
         return state._replace(row_max=row_max, row_sum=row_sum, lows=lows, acc=acc)
 
     def finish(self, shared: Shared, state: _State, nan_or_zero: jax.Array, out_ref: Ref, lse_ref: Ref) -> None:
-        mosaic.store(shared.reduction.row_max, state.row_max)
-        mosaic.store(shared.reduction.row_sum, state.row_sum)
+        self.write(self.merge(shared.reduction, state), nan_or_zero, out_ref, lse_ref)
+
+    def merge(self, reduction: ReductionScratch, state: _State) -> tuple[jax.Array, jax.Array]:
+        mosaic.store(reduction.row_max, state.row_max)
+        mosaic.store(reduction.row_sum, state.row_sum)
         for index, (shift, plane) in enumerate(zip(self._shifts, state.acc, strict=True)):
-            columns = shared.reduction.acc.at[:, pl.ds(index * self._words, self._words)]
+            columns = reduction.acc.at[:, pl.ds(index * self._words, self._words)]
             mosaic.store(columns, plane * (2.0**-shift / _UNIT) + self._each_word(state.lows))
-        self.write(shared.reduction.merge(), nan_or_zero, out_ref, lse_ref)
+        return reduction.merge()
 
     def append(self, places: list[Ref], token: Token) -> None:
         layout = mosaic.row_layout(1, 1, math.gcd(32, self._words), 1).reduce(0)

@@ -148,7 +148,7 @@ def decode_attention[C: Cache](
 
     copies = cores.copies * (tuning.block_kv // alignment if paged else 1)  # that fill a stage
     loaded = plgpu.Barrier(num_arrivals=copies, num_barriers=tuning.stages)
-    cache_refs = [jax.new_ref(array) for cache in in_place((keys, values)) for array in _flattened(cache)]
+    cache_refs = [jax.new_ref(array) for cache in in_place((keys, values)) for array in flattened(cache)]
     outs, lse = mosaic.launch(
         body,
         name="decode_attention",
@@ -179,10 +179,10 @@ def _cores_for(keys: Cache, group: int, scale: float, interpret: bool) -> Any:
     return CudaCores(dim, scale, keys.dtype) if group == 1 else TensorCores(dim, scale, keys.dtype, group, interpret)
 
 
-def _flattened(cache: Cache) -> list[jax.Array]:
+def flattened(cache: Cache) -> list[jax.Array]:
     """Each of a cache's arrays, with one axis for its layers, pages and heads."""
     if isinstance(cache, QuantizedCache):
-        return [*_flattened(cache.codes), cache.ranges.reshape(-1, cache.shape[3])]
+        return [*flattened(cache.codes), cache.ranges.reshape(-1, cache.shape[3])]
     return [cache.reshape(-1, *cache.shape[3:])]
 
 

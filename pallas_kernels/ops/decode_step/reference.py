@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from pallas_kernels.common.activations import ACTIVATIONS
 from pallas_kernels.common.quantized import dequantized
+from pallas_kernels.ops.decode_attention.quantized import Cache
 from pallas_kernels.ops.decode_attention.reference import decode_attention
-from pallas_kernels.ops.decode_step.weights import Stack, Tables, Tiles
+from pallas_kernels.ops.decode_step.weights import Block, Matrices, Stack
 from pallas_kernels.ops.embedding.reference import embed
 from pallas_kernels.ops.linear.reference import affine
 from pallas_kernels.ops.norm.reference import layer_norm
@@ -23,58 +25,54 @@ class Step(NamedTuple):
     normaliser: jax.Array  # [B]: their log-sum-exp
     token: jax.Array  # [B]: the first id with the largest logit
     logprob: jax.Array  # [B]: its log-probability
-    timed_out: jax.Array  # scalar: a block gave up waiting for another, and the rest of this step is garbage
-    keys: jax.Array
-    values: jax.Array
+    timed_out: jax.Array  # scalar: a worker gave up waiting for another, and the rest of this step is garbage
+    keys: Cache
+    values: Cache
 
 
 def decode_step(
-    stack: Stack,
-    tables: Tables,
-    token: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
-    lengths: jax.Array,
-    page_table: jax.Array | None = None,
-    rotation: Rotation | None = None,
-    *,
-    vocab_size: int,
-    window: int | None,
-    epsilon: float,
-) -> Step:
+    matrices: Matrices, stack: Stack, token: jax.Array, keys: Cache, values: Cache, lengths: jax.Array,
+    page_table: jax.Array | None, rotation: Rotation | None,
+    *, block: Block, dtype: np.dtype, vocab_size: int, window: int | None, epsilon: float,
+) -> Step:  # fmt: skip
     """token, lengths [B] and keys, values [L, B or pages, K, slots, D] -> the `Step`."""
-    (layers, _, kv_heads, _, dim), batch = keys.shape, len(token)
-    block, dtype, matrices = stack.block, stack.dtype, stack.matrices
-    if isinstance(matrices, Tiles):
-        matrices = matrices.dequantize().astype(dtype).reshape(layers, -1, block.width)
-    x = embed(token, lengths, dequantized(tables.tokens, jnp.float32), tables.positions, vocab_size=vocab_size)
+    batch = len(token)
+    x = embed(token, lengths, dequantized(matrices.tokens, jnp.float32), matrices.positions, vocab_size=vocab_size)
+
+    def vector(section: str, index: int) -> jax.Array:
+        return stack.numbers[stack.start(section, index) :][: stack.size(section)]
 
     def norm(x: jax.Array, index: int, dtype: DTypeLike = dtype) -> jax.Array:
-        scale, bias = stack.norms[index]
+        scale, bias = vector("norms", 2 * index), vector("norms", 2 * index + 1)
         return jnp.asarray(
             layer_norm(x, scale, bias, None, epsilon=epsilon, out_dtype=dtype, centre=not block.rms_norm)
         )
 
-    def dense(y: jax.Array, layer: int, name: str, cut: int | None = None) -> jax.Array:
-        first = block.first_row(name) + (cut or 0) * block.width
-        rows = layer, slice(first, first + (block.rows[name] if cut is None else block.width))
-        return affine(y, matrices[rows], stack.biases[rows])
+    def head_norm(x: jax.Array, index: int) -> jax.Array:
+        scale = vector("qk_norms", index)
+        return jnp.asarray(layer_norm(x, scale, None, None, epsilon=epsilon, out_dtype=dtype, centre=False))
 
-    for layer in range(layers):
-        qkv = dense(norm(x, 2 * layer), layer, "qkv").astype(dtype).reshape(batch, -1, dim)
+    def dense(y: jax.Array, layer: int, name: str) -> jax.Array:
+        weight = dequantized(matrices.layers[layer][name], dtype)
+        return affine(y, weight, vector("biases", layer)[block.first_row(name) :][: len(weight)])
+
+    for layer in range(len(matrices.layers)):
+        qkv = dense(norm(x, 2 * layer), layer, "qkv").astype(dtype).reshape(batch, -1, block.dim)
+        if stack.size("qk_norms"):
+            q, k, v = jnp.split(qkv, [block.heads, block.heads + block.kv_heads], axis=1)
+            qkv = jnp.concatenate([head_norm(q, 2 * layer), head_norm(k, 2 * layer + 1), v], axis=1)
         if rotation is not None:
             cos, sin = (part[None] for part in rotation)
-            qkv = rotate(qkv[None], cos, sin, heads=qkv.shape[1] - kv_heads, interleaved=False)[0]
+            qkv = rotate(qkv[None], cos, sin, heads=block.heads + block.kv_heads, interleaved=False)[0]
+        (scale,) = vector("attention_scales", layer)
         attended, keys, values = decode_attention(
-            qkv, keys, values, lengths, jnp.int32(layer), page_table, window=window, scale=stack.attention_scales[layer]
+            qkv, keys, values, lengths, jnp.int32(layer), page_table, window=window, scale=scale
         )
-        x += dense(attended.reshape(batch, block.width), layer, "out")
-        normed, activation = norm(x, 2 * layer + 1), ACTIVATIONS[block.activation]
-        up = dense(normed, layer, "up")
-        hidden = activation(dense(normed, layer, "gate")) * up if block.gated else activation(up)
-        for cut, part in enumerate(jnp.split(hidden.astype(dtype), block.cuts, axis=1)):
-            x += dense(part, layer, "down", cut)
-    head = dequantized(tables.head, dtype)
-    logits = affine(norm(x, 2 * layers, head.dtype), head, None)[:, :vocab_size]
+        x += dense(attended.reshape(batch, -1), layer, "out")
+        first, *up = jnp.split(dense(norm(x, 2 * layer + 1), layer, "up"), 1 + block.gated, axis=1)
+        hidden = ACTIVATIONS[block.activation](first) * (up[0] if block.gated else 1)
+        x += dense(hidden.astype(dtype), layer, "down")
+    head = dequantized(matrices.head, matrices.head_dtype(dtype))
+    logits = affine(norm(x, 2 * len(matrices.layers), head.dtype), head, None)[:, :vocab_size]
     best, normaliser = jax.lax.argmax(logits, 1, jnp.int32), jax.nn.logsumexp(logits, 1)
     return Step(logits, normaliser, best, logits.max(1) - normaliser, jnp.array(False), keys, values)

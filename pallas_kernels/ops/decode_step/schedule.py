@@ -1,58 +1,66 @@
-"""The order of a decode step's tasks, which block takes each, and the arrays that they work on.
+"""The order of a decode step's tasks, which worker takes each, and the arrays that they work on.
 
 docs/decode-kernel.md has the picture.
 """
 
 import dataclasses
-import math
+import functools
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 
-from pallas_kernels.common import mosaic
 from pallas_kernels.common.mosaic import Ref, div, rem
 from pallas_kernels.common.quantized import Int8Matrix
-from pallas_kernels.ops.decode_step.weights import TILE, Block
-
-ROW_MULTIPLE = 256  # a warpgroup holds a row as 128 threads x 2 columns
+from pallas_kernels.ops.decode_step.tuning import Tiling, Tuning
+from pallas_kernels.ops.decode_step.weights import Block, Stack
 
 # (layer, the task's index in its phase, slots of the ring used so far) -> slots used after it
 type Task = Callable[[Any, jax.Array, jax.Array], jax.Array]
 
 
 class Inputs(NamedTuple):
-    matrices: Ref  # the stack's, shaped for the multiplier, as the head is
-    biases: Ref  # [layers * rows]
-    norms: Ref  # [2 * layers + 1, 2, padded width]
-    attention_scales: Ref  # [layers]
+    matrices: dict[str, list[Ref]]  # each layer's floats or codes, and the head's. `kernel._streamed` has the rest.
+    stack: Stack
     token_table: Ref  # floats, or an `Int8Matrix` of references
-    position_table: Ref | None
-    head: Ref
+    position_table: Ref  # or None
+    int8_head: Int8Matrix | None  # for its scales and its outliers
     token: Ref  # [B]
     lengths: Ref  # [B]
-    page_table: Ref | None  # [B, pages a row]
-    rotation: Ref | None  # [B, 2, 64]: what multiplies a head, and the same head with its halves swapped
-    scales: Ref | None  # of int8 matrices, laid out as the biases are
-    int8_head: Int8Matrix | None  # for its scales and its outliers
+    page_table: Ref  # [B, pages a row], or None
+    rotation: Ref  # [B, 2, dim]: what multiplies a head, and the same head with its halves swapped. Or None.
 
 
 class Outputs(NamedTuple):
+    caches: list[Ref]  # the keys' arrays and then the values', each [layers * pages * kv_heads, page_size, ...]
     logits: Ref  # [rows, padded vocabulary]
     normaliser: Ref  # [B]
     token: Ref  # [B]
     logprob: Ref  # [B]
-    keys: Ref  # [layers * pages * kv_heads, page_size, 64]
-    values: Ref
+
+
+class Tile(NamedTuple):
+    """What a matrix task multiplies."""
+
+    matrix: str
+    layer: Any
+    top: jax.Array  # its first output
+    cut: Any
+    rows: Any  # of the batch, as a slice
+    is_first: Any  # If not, a lone row's input is still there from the worker's last task.
 
 
 class Keys(NamedTuple):
     """An attention task's share of the cache: `slots` of the ring from key `start`, of which [first, end) are live."""
 
     row: jax.Array
+    head: jax.Array
     kv_head: jax.Array
+    split: jax.Array
     start: jax.Array
     slots: jax.Array
     first: jax.Array
@@ -61,105 +69,87 @@ class Keys(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Tuning:
-    blocks: int  # never more than the multiprocessors: blocks wait for each other, so all must be resident
-    outputs: int  # of one matrix task
-    splits: int  # of one head's keys. Only a lone row can have several.
-    in_flight: int  # slots of a block's ring
-    keys_per_slot: int  # with their values, they should fill about as much of a slot as a matrix does
-    spin_limit: int = 1 << 21  # polls before a wait times out: a second or more
-    profile_dir: str = ""  # where Mosaic's in-kernel profiler writes a trace of each call
+class Schedule:
+    """Tasks are numbered through the whole step, and task n goes to worker n % workers.
 
-
-def tuning_for(batch: int, heads: int, blocks: int, quantized: bool, page_size: int | None) -> Tuning:
-    most = math.gcd(TILE, page_size or TILE)  # A slot must not straddle two pages.
-    if batch > 1:
-        return Tuning(blocks, outputs=TILE, splits=1, in_flight=3, keys_per_slot=most)
-    if quantized:
-        return Tuning(blocks, outputs=TILE, splits=2, in_flight=2, keys_per_slot=most)
-    # The widest model is bound by memory, and a split's keys take room in a ring that its weights need.
-    splits = 2 if heads <= 20 else 1
-    return Tuning(blocks, 32, splits, in_flight=2, keys_per_slot=most if page_size else 16 * max(heads // 4, 1))
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Schedule(Tuning):
-    """Tasks are numbered through the whole step, and task n goes to block n % blocks.
-
-    A task needs only tasks with lower numbers, and a block takes its own in order, so the lowest unfinished task can
+    A task needs only tasks with lower numbers, and a worker takes its own in order, so the lowest unfinished task can
     always run: with every block resident, nothing deadlocks.
     """
 
     block: Block
+    tuning: Tuning
+    tilings: Mapping[str, Tiling]  # of a layer's matrices, and of the head
+    blocks: int  # never more than the multiprocessors: they wait for each other, so all must be resident
     layers: int
     batch: int
     pages: int  # With no page table, each row has one.
     page_size: int
     capacity: int  # of a row
+    cache_bits: int
+    keys_per_slot: int
     vocab_size: int
     window: int | None
     epsilon: float
+    interpret: bool
 
     @property
-    def width(self) -> int:
-        return self.block.width
+    def workers(self) -> int:
+        return self.blocks * self.tuning.workers_per_block
 
-    @property
-    def heads(self) -> int:
-        return self.width // TILE
-
-    @property
-    def kv_heads(self) -> int:
-        return self.block.kv_width // TILE
-
-    @property
-    def is_grouped(self) -> bool:
-        return self.kv_heads < self.heads
+    def groups(self, matrix: str) -> int:
+        return pl.cdiv(self.batch, self.tilings[matrix].group)
 
     @property
     def rows(self) -> int:
-        """The batch, padded to what wgmma takes. A lone row does not use it."""
-        return 1 if self.batch == 1 else -(-self.batch // 8) * 8
+        """The batch, padded to whole groups."""
+        return max(self.groups(name) * tiling.group for name, tiling in self.tilings.items())
 
     @property
-    def tiles(self) -> int:
-        """The matrix tasks in a square [width, width]."""
-        return self.width // self.outputs
+    def head_shares(self) -> int:
+        """The workers that share the vocabulary, for each group."""
+        return max(self.workers // self.groups("head"), 1)
 
     @property
-    def vocab_tiles(self) -> int:
-        return -(-self.vocab_size // self.outputs)
+    def head_tasks(self) -> int:
+        return self.head_shares * self.groups("head")
 
     def _phases(self) -> tuple[dict[str, int], dict[str, int], dict[str, int]]:
         """The tasks in each phase: before the layers, of one layer, and after them."""
         # Every reader normalises a lone row for itself, which saves an exchange. More rows would be too much to read.
-        norms = self.rows if self.rows > 1 else 0
+        norms = self.batch if self.batch > 1 else 0
+        tasks = {name: tiling.tiles * tiling.cuts * self.groups(name) for name, tiling in self.tilings.items()}
         layer = {
             "attention_norm": norms,
-            "qkv": self.block.rows["qkv"] // self.outputs,
-            "attend": self.rows * self.heads * self.splits,
-            "append": self.batch * self.kv_heads if self.is_grouped else 0,
-            "out": self.tiles,
+            "qkv": tasks["qkv"],
+            "attend": self.batch * self.block.heads * self.tuning.splits,
+            "out": tasks["out"],
             "mlp_norm": norms,
-            "up": self.block.cuts * self.tiles,
-            "down": self.block.cuts * self.tiles,
+            "up": tasks["up"],
+            "down": tasks["down"],
         }
-        ending = {"last_norm": norms, "head": self.blocks, "argmax": self.batch}
-        return {"embed": self.rows}, {k: n for k, n in layer.items() if n}, {k: n for k, n in ending.items() if n}
+        ending = {"last_norm": norms, "head": self.head_tasks, "argmax": self.batch}
+        return {"embed": self.batch}, {k: n for k, n in layer.items() if n}, {k: n for k, n in ending.items() if n}
 
     @property
     def phase_count(self) -> int:
         before, layer, after = self._phases()
         return len(before) + self.layers * len(layer) + len(after)
 
-    def run(self, tasks: Mapping[str, Task], only: jax.Array | None) -> jax.Array:
-        """Runs this block's share of the phases named in `tasks`, or of phase number `only`. Returns the slots used."""
-        before, each_layer, after = self._phases()
+    def has_room(self, length: jax.Array) -> jax.Array:
+        return (length >= 0) & (length < self.capacity)
+
+    def is_needed(self, inputs: Inputs) -> jax.Array:
+        """If no row has room for a token, every result is NaN, and no task need run."""
+        return functools.reduce(operator.or_, (self.has_room(inputs.lengths[row]) for row in range(self.batch)))
+
+    def run(self, worker: jax.Array, tasks: Mapping[str, Task], only: jax.Array | None) -> None:
+        """Runs a worker's share of the phases named in `tasks`, or of phase number `only`."""
+        (before, each_layer, after), workers = self._phases(), self.workers
 
         def run_phases(phases: dict[str, int], layer: Any, phase: Any, numbered: Any, slots: jax.Array) -> jax.Array:
             for name, count in phases.items():
                 if name in tasks:
-                    first = rem(mosaic.axis_index("block") + self.blocks - rem(numbered, self.blocks), self.blocks)
+                    first = rem(worker + workers - rem(numbered, workers), workers)
                     end = count if only is None else jnp.where(phase == only, count, 0)
                     slots = self._run_tasks(name, tasks[name], layer, first, end, slots)
                 phase, numbered = phase + 1, numbered + count
@@ -171,52 +161,60 @@ class Schedule(Tuning):
 
         slots = run_phases(before, 0, 0, 0, jnp.int32(0))
         slots = lax.fori_loop(0, self.layers, lambda i, slots: run_phases(each_layer, i, *counts(i), slots), slots)
-        return run_phases(after, self.layers, *counts(self.layers), slots)
+        run_phases(after, self.layers, *counts(self.layers), slots)
 
     def _run_tasks(self, name: str, task: Task, layer: Any, first: jax.Array, end: Any, slots: jax.Array) -> jax.Array:
         def one_task(index: jax.Array, slots: jax.Array) -> jax.Array:
             with jax.named_scope(name):  # a span in Mosaic's in-kernel profiler
-                return task(layer, first + index * self.blocks, slots)
+                return task(layer, first + index * self.workers, slots)
 
-        return lax.fori_loop(0, self.tasks_from(first, end), one_task, slots)
+        return lax.fori_loop(0, _strides(first, end, self.workers), one_task, slots)
 
-    def tasks_from(self, first: jax.Array, end: Any) -> jax.Array:
-        """How many of first, first + blocks, ... lie below `end`."""
-        return div(end - first + (self.blocks - 1), self.blocks)
+    def tile(self, matrix: str, layer: Any, task: jax.Array) -> Tile:
+        """Neighbouring tasks take the same weights for other groups, so that those are read from memory once."""
+        tiling, groups = self.tilings[matrix], self.groups(matrix)
+        index, rows = div(task, groups), pl.ds(rem(task, groups) * tiling.group if groups > 1 else 0, tiling.group)
+        if tiling.cuts > 1:
+            return Tile(matrix, layer, div(index, tiling.cuts) * tiling.outputs, rem(index, tiling.cuts), rows, True)
+        return Tile(matrix, layer, index * tiling.outputs, 0, rows, tiling.tiles <= self.workers or task < self.workers)
 
-    def matrix_row(self, layer: Any, matrix: str, tile: jax.Array) -> jax.Array:
-        """Where a matrix task's rows begin in the stack."""
-        tiles, first = sum(self.block.rows.values()) // self.outputs, self.block.first_row(matrix) // self.outputs
-        return (layer * tiles + first + tile) * self.outputs
+    def fold_head[State](self, task: jax.Array, body: Callable[[Tile, State], State], state: State) -> State:
+        """Folds `body` over the tiles of a head task."""
+        first, tiling, shares = self.tile("head", 0, task), self.tilings["head"], self.head_shares
 
-    def attention_task(self, task: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """(row, head, split)."""
-        head = div(task, self.splits)
-        return div(head, self.heads), rem(head, self.heads), rem(task, self.splits)
+        def one_tile(index: jax.Array, state: State) -> State:
+            return body(first._replace(top=first.top + index * shares * tiling.outputs), state)
 
-    def row_length(self, inputs: Inputs, row: jax.Array) -> jax.Array:
-        """The tokens that a row holds, or -1 for a row that only pads the batch."""
-        return jnp.where(row < self.batch, inputs.lengths[jnp.minimum(row, self.batch - 1)], -1)
+        return lax.fori_loop(0, _strides(div(task, self.groups("head")), tiling.tiles, shares), one_tile, state)
 
-    def has_room(self, length: jax.Array) -> jax.Array:
-        return (length >= 0) & (length < self.capacity)
+    def chunks(self, tile: Tile) -> tuple[Any, Any]:
+        """The first of a task's chunks, and their number."""
+        tiling = self.tilings[tile.matrix]
+        first, most = tile.cut * tiling.chunks_per_cut, tiling.chunks_per_cut
+        return first, jnp.minimum(tiling.chunks - first, most) if tiling.chunks % most else most
 
     def keys(self, inputs: Inputs, task: jax.Array) -> Keys:
         """What an attention task reads."""
-        row, head, split = self.attention_task(task)
-        has_room = self.has_room(length := self.row_length(inputs, row))
+        heads, splits, size = self.block.heads, self.tuning.splits, self.keys_per_slot
+        row, head, split = div(task, splits * heads), rem(div(task, splits), heads), rem(task, splits)
+        length = inputs.lengths[row]
+        has_room = self.has_room(length)
         end = jnp.where(has_room, length, 0)
         first = jnp.int32(0) if self.window is None else jnp.maximum(end - self.window, 0)
-        multiple = 8 if inputs.page_table is None else self.keys_per_slot  # 8 is where a swizzled TMA can start
-        start = div(first, multiple) * multiple
-        slots = div(end - start + (self.keys_per_slot - 1), self.keys_per_slot)
-        before, after = (div(slots * n, self.splits) for n in (split, split + 1))
-        kv_head = div(head, self.heads // self.kv_heads)
-        return Keys(row, kv_head, start + before * self.keys_per_slot, after - before, first, end, has_room)
+        start = first - rem(first, size)  # A slot must not straddle two pages.
+        slots = div(end - start + (size - 1), size)
+        before, after = (div(slots * n, splits) for n in (split, split + 1))
+        kv_head = div(head, heads // self.block.kv_heads)
+        return Keys(row, head, kv_head, split, start + before * size, after - before, first, end, has_room)
 
-    def place(self, inputs: Inputs, layer: Any, row: Any, kv_head: Any, token: Any) -> tuple[jax.Array, jax.Array]:
-        """Where one of a row's tokens lies, along the first two axes of the keys and the values."""
-        page = row
+    def place(self, inputs: Inputs, layer: Any, keys: Keys, token: Any) -> tuple[jax.Array, jax.Array]:
+        """Where one of a row's tokens lies, along the first two axes of `Outputs.caches`."""
+        page = keys.row
         if inputs.page_table is not None:
-            page, token = inputs.page_table[row, div(token, self.page_size)], rem(token, self.page_size)
-        return (layer * self.pages + page) * self.kv_heads + kv_head, token
+            page, token = inputs.page_table[keys.row, div(token, self.page_size)], rem(token, self.page_size)
+        return (layer * self.pages + page) * self.block.kv_heads + keys.kv_head, token
+
+
+def _strides(first: jax.Array, end: Any, stride: int) -> jax.Array:
+    """How many of first, first + stride, ... lie below `end`."""
+    return div(end - first + (stride - 1), stride)
