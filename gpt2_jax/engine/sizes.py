@@ -70,7 +70,7 @@ class Sizes:
         most_rows, weights = max_batch_size or rows[-1], size(parameters(model))
         if weights > _SMALL_MODEL_BYTES:
             steps = min(steps[0], _SHORT_LAUNCH), *steps[1:]
-        if cache_tokens is None:  # What is left over holds activations, and any second copy of the weights.
+        if cache_tokens is None:  # What is left over holds activations, and the pool's last size while it grows.
             spare = max(devices.memory_bytes() - weights, _CPU_POOL_BYTES) // each
             wanted = max(_CPU_POOL_BYTES // each, min(context, spare // 4)) if platform == "cpu" else spare * 2 // 5
             cache_tokens = min(wanted, most_rows * context)

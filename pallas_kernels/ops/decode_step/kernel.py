@@ -29,7 +29,7 @@ from pallas_kernels.ops.decode_step.schedule import Inputs, Outputs, Schedule
 from pallas_kernels.ops.decode_step.tuning import SLOT_BYTES, WIDEST, Tiling, most_rows, tuning_for
 from pallas_kernels.ops.decode_step.weights import MATRICES, MOST_OUTPUTS, Block, Matrices, Stack, bits_of
 
-_WIDEST_MLP = 16384  # A lone row's task receives its cut of that into registers.
+_WIDEST_MLP = 32768  # A lone row's task receives its cut of that into registers.
 _INTERPRETED_BLOCKS = 2  # the interpreter's time goes with the blocks
 _PROFILED_SPANS, _PROFILE_BYTES = 500, 8 * 1024  # for each warpgroup
 _BUFFER_ALIGNMENT, _SPARE_BYTES = 1024, 4096  # the second for the barriers, and Mosaic's own scratch
