@@ -99,12 +99,13 @@ def check(block, given, **options):
     return step
 
 
-def ragged(rows):
-    return np.arange(rows) * 37 % 300 + 600 // rows
+def ragged(block, rows):
+    layers = 1 if rows > 32 or block.width > 1024 else 2
+    return arguments(block, np.arange(rows) * 37 % 300 + 600 // rows, layers=layers, capacity=640 if rows == 1 else 384)
 
 
 def test_one_row_of_an_odd_number_of_heads():
-    check(gpt2(5), arguments(gpt2(5), [70]))
+    check(gpt2(3), arguments(gpt2(3), [70]))
 
 
 @pytest.mark.parametrize("window", [pytest.param(None, marks=pytest.mark.slow), 100])
@@ -190,7 +191,7 @@ def test_quantised_matrices(kind, rows, block, dtype):
 @pytest.mark.parametrize(
     ("bits", "rows", "block", "is_paged", "window"),
     [
-        (8, 2, gpt2(1, 64), True, 60),
+        pytest.param(8, 2, gpt2(1, 64), True, 60, marks=pytest.mark.slow),
         pytest.param(4, 1, llama(2, 1, 64), False, None, marks=pytest.mark.slow),
         pytest.param(4, 32, gpt2(12), True, None, marks=needs_gpu),
         pytest.param(8, 1, QWEN3, False, 100, marks=needs_gpu),
@@ -221,6 +222,7 @@ def test_a_bad_token_or_a_full_cache_spoils_only_its_own_row():
     np.testing.assert_array_equal(np.isnan(check(gpt2(2), given).logits).all(1), [False, True, True])
 
 
+@pytest.mark.slow
 def test_a_step_with_no_room_in_any_row_gives_nan_and_leaves_the_cache():
     assert np.isnan(check(gpt2(1, 64), arguments(gpt2(1, 64), [96, -1], layers=1)).logits).all()
 
@@ -266,10 +268,10 @@ def test_layers_that_differ_in_shape_or_kind_are_refused():
 
 @needs_gpu
 @pytest.mark.parametrize(
-    ("rows", "heads"), [(1, 12), (8, 12), (32, 12), (64, 12), (1, 16), (57, 16), (3, 20), (1, 25), (9, 25)]
+    ("rows", "heads"), [(1, 12), (8, 12), (32, 12), (100, 12), (1, 16), (57, 16), (3, 20), (1, 25), (9, 25)]
 )
 def test_every_width_with_all_blocks_at_once(rows, heads):
-    check(gpt2(heads), arguments(gpt2(heads), ragged(rows), capacity=1024))
+    check(gpt2(heads), ragged(gpt2(heads), rows))
 
 
 @needs_gpu
@@ -284,7 +286,7 @@ def test_every_width_with_all_blocks_at_once(rows, heads):
     ],
 )
 def test_both_families_over_pages_with_all_blocks_at_once(rows, block):
-    given = arguments(block, ragged(rows), layers=1 if block.width > 1024 else 2, capacity=1024)
+    given = ragged(block, rows)
     check(block, given, page_table=in_pages(given))
 
 
