@@ -108,7 +108,8 @@ def test_one_row_of_an_odd_number_of_heads():
     check(gpt2(3), arguments(gpt2(3), [70]))
 
 
-@pytest.mark.parametrize("window", [pytest.param(None, marks=pytest.mark.slow), 100])
+@pytest.mark.slow
+@pytest.mark.parametrize("window", [None, 100])
 def test_ragged_rows(window):
     check(gpt2(1), arguments(gpt2(1), [0, *LENGTHS], layers=1, capacity=1024), window=window)
 
@@ -153,7 +154,7 @@ def test_bfloat16_blocks_under_a_float16_head(rows, block):
 @pytest.mark.parametrize(
     ("kind", "rows", "block", "dtype"),
     [
-        ("int4/128", 3, gpt2(1), np.float16),
+        pytest.param("int4/128", 3, gpt2(1, 128), np.float16, marks=pytest.mark.slow),
         pytest.param("int8", 1, llama(1, 1, 80), jnp.bfloat16, marks=pytest.mark.slow),
         *(
             pytest.param(*case, marks=needs_gpu)
