@@ -57,18 +57,20 @@ def most_rows(block: Block) -> int:
 def tuning_for(block: Block, batch: int) -> Tuning:
     """A narrow model's step is a chain of latencies, and a wide one's is bound by memory."""
     is_narrow = block.width <= 1024
-    cuts = min(pl.cdiv(block.hidden, 768), 8192 // block.width, 4)  # A norm holds a row of each cut in registers.
+    cuts = min(pl.cdiv(block.hidden, _DEEPEST if batch == 1 else 768), 8192 // block.width, 4)  # A norm holds a row of each cut in registers.
     outputs = Outputs(32, 16 if block.width <= 1600 else 32, 32, 32, 32)
     kept_bytes = 20 * 2**20 if batch <= 8 else 0
     if batch == 1:
         splits, key_slots, in_flight = (2, 2, InFlight(2, 5, 2)) if is_narrow else (1, 4, InFlight(3, 4, 4))
+        if block.width > 2048:
+            key_slots, in_flight = 2, InFlight(4, 4, 4)
         return Tuning(1, 1, 1, outputs, cuts, splits, key_slots, in_flight, kept_bytes)
     if batch <= 8:
         return Tuning(2, 8, 8, outputs, cuts, 1, 4, InFlight(1 if is_narrow else 2, 2, 2), kept_bytes)
     # The head is most of the weights of a small model, and has no exchange to wait for. So it is read fewer times.
-    head_group = 8 * pl.cdiv(batch, 8 * pl.cdiv(batch, 32)) if block.width <= 768 else 16
+    head_group = 16
     if batch <= 32 and is_narrow:
-        return Tuning(2, 16, head_group, outputs, cuts, 1, 4, InFlight(2, 4, 4), kept_bytes)
+        return Tuning(2, 16, head_group, outputs, cuts, 1, 2, InFlight(1, 2, 2) if batch <= 16 else InFlight(2, 4, 4), kept_bytes)
     outputs = Outputs(64, 32, 32 if block.gated else 64, 64, 32 if head_group > 16 else 64)
     return Tuning(2, 16, head_group, outputs, cuts, 1, 2, InFlight(2, 4, 2), kept_bytes)
 
