@@ -156,7 +156,7 @@ class Runner:
             window=model.attention_window,
             epsilon=model.ln_f.epsilon,
             **_rope(model),
-            backend=model.backend,
+            backend=Preferred(model.backend),  # A CPU's pages are too small for the interpreted kernel.
         )
         prediction = Prediction(step.logits, step.normaliser, step.token, step.logprob)
         return lambda: prediction, step.timed_out, cache.holding(step.keys, step.values, cache.lengths + 1)

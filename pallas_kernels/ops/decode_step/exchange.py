@@ -142,9 +142,8 @@ class Exchange:
         def store(_: Any, memref: ir.Value, array: Any) -> None:
             for address, register in zip(_addresses(memref, array.layout), array.registers.flat, strict=True):
                 words = to_words(register)
-                run_ptx(
-                    f"st.relaxed.gpu.global{_access(len(words))} [$0], {_operands(1, len(words))};", address, *words
-                )
+                code = f"st.relaxed.gpu.global{_access(len(words))} [$0], {_operands(1, len(words))};"
+                run_ptx(code, address, *words)
 
         store(ref, value)
 

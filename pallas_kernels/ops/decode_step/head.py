@@ -82,7 +82,7 @@ def head(consumer: Consumer, layer: Any, task: jax.Array, slots: jax.Array) -> j
 
     best, slots = schedule.fold_head(task, one_tile, (PartialArgmax.empty(consumer.shape(first), layout), slots))
     for index, field in enumerate(best.merge(layout)):
-        place = consumer.boxes.argmax.at[0, index, first.rows, div(task, schedule.groups("head"))]
+        place = consumer.boxes.argmax.at[0, index, first.rows, div(task, schedule.groups)]
         consumer.mail.publish(place, field, layout.reduce(1))
     return slots
 

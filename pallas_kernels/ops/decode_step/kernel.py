@@ -123,15 +123,9 @@ def _schedule(
     }
     tilings["head"] = Tiling.of("head", matrices.head.shape, 1, bits_of(matrices.head), RUN, tuning)
     bits, most = (keys.bits, codes.RUN) if isinstance(keys, QuantizedCache) else (16, 4096 // dim)
+    blocks = _INTERPRETED_BLOCKS if options["interpret"] else sm_count()
     return Schedule(
-        *(
-            block,
-            tuning,
-            tilings,
-            _INTERPRETED_BLOCKS if options["interpret"] else sm_count(),
-            len(matrices.layers),
-            batch,
-        ),
+        *(block, tuning, tilings, blocks, len(matrices.layers), batch),
         pages=pages,
         page_size=page_size,
         capacity=page_size * (1 if page_table is None else page_table.shape[1]),
@@ -187,10 +181,8 @@ class _Scratch(NamedTuple):
         if schedule.interpret:
             return cls(Log.scratch(workers), *buffers)
         sizes = (math.prod(smem.shape) * jnp.dtype(smem.dtype).itemsize for smem in jax.tree.leaves(buffers))
-        room = (
-            mosaic.SHARED_BYTES - _SPARE_BYTES - sum(pl.cdiv(n, _BUFFER_ALIGNMENT) * _BUFFER_ALIGNMENT for n in sizes)
-        )
-        room -= (workers + 1) * _PROFILE_BYTES if schedule.tuning.profile_dir else 0
+        taken = _SPARE_BYTES + sum(pl.cdiv(size, _BUFFER_ALIGNMENT) * _BUFFER_ALIGNMENT for size in sizes)
+        room = mosaic.SHARED_BYTES - taken - ((workers + 1) * _PROFILE_BYTES if schedule.tuning.profile_dir else 0)
         slot = max(SLOT_BYTES, *(t.slot_bytes for t in tilings.values()))
         slot = pl.cdiv(slot, 128) * 128
         return cls(Ring.scratch(workers, room // workers // slot, slot, caches[0].dtype), *buffers)

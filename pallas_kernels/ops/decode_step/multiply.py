@@ -92,8 +92,7 @@ class Multiplier:
     @staticmethod
     def scratch_shape(schedule: Schedule) -> tuple[int, int]:
         """Eight more columns put the rows in other banks."""
-        tilings = schedule.tilings.values()
-        return 4 * max(t.group for t in tilings), max(t.parts * t.outputs for t in tilings) + 8
+        return 4 * schedule.tuning.group, max(t.parts * t.outputs for t in schedule.tilings.values()) + 8
 
     def prepare(self, tile: Tile, dtype: np.dtype, slots: jax.Array) -> tuple[Multiply, jax.Array]:
         """(What multiplies the tile by its input, the slots used after that). int8's scales are left to the caller."""
@@ -143,7 +142,7 @@ class Multiplier:
     def _total(self, tiling: Tiling, sums: list[jax.Array]) -> list[jax.Array]:
         """Adds up the warps' sums, in a fixed order."""
         group, outputs = tiling.group, tiling.outputs
-        mosaic.store(self.sums_smem.at[: 4 * group, : tiling.parts * outputs], jnp.concatenate(sums, axis=1))
+        mosaic.store(self.sums_smem.at[:, : tiling.parts * outputs], jnp.concatenate(sums, axis=1))
 
         def of_warp(warp: int, part: int) -> jax.Array:
             share = self.sums_smem.at[pl.ds(warp * group, group), pl.ds(part * outputs, outputs)]

@@ -96,28 +96,29 @@ class Schedule:
     def workers(self) -> int:
         return self.blocks * self.tuning.workers_per_block
 
-    def groups(self, matrix: str) -> int:
-        return pl.cdiv(self.batch, self.tilings[matrix].group)
+    @property
+    def groups(self) -> int:
+        return pl.cdiv(self.batch, self.tuning.group)
 
     @property
     def rows(self) -> int:
         """The batch, padded to whole groups."""
-        return max(self.groups(name) * tiling.group for name, tiling in self.tilings.items())
+        return self.groups * self.tuning.group
 
     @property
     def head_shares(self) -> int:
         """The workers that share the vocabulary, for each group."""
-        return max(self.workers // self.groups("head"), 1)
+        return max(self.workers // self.groups, 1)
 
     @property
     def head_tasks(self) -> int:
-        return self.head_shares * self.groups("head")
+        return self.head_shares * self.groups
 
     def _phases(self) -> tuple[dict[str, int], dict[str, int], dict[str, int]]:
         """The tasks in each phase: before the layers, of one layer, and after them."""
         # Every reader normalises a lone row for itself, which saves an exchange. More rows would be too much to read.
         norms = self.batch if self.batch > 1 else 0
-        tasks = {name: tiling.tiles * tiling.cuts * self.groups(name) for name, tiling in self.tilings.items()}
+        tasks = {name: tiling.tiles * tiling.cuts * self.groups for name, tiling in self.tilings.items()}
         layer = {
             "attention_norm": norms,
             "qkv": tasks["qkv"],
@@ -172,7 +173,7 @@ class Schedule:
 
     def tile(self, matrix: str, layer: Any, task: jax.Array) -> Tile:
         """Neighbouring tasks take the same weights for other groups, so that those are read from memory once."""
-        tiling, groups = self.tilings[matrix], self.groups(matrix)
+        tiling, groups = self.tilings[matrix], self.groups
         index, rows = div(task, groups), pl.ds(rem(task, groups) * tiling.group if groups > 1 else 0, tiling.group)
         if tiling.cuts > 1:
             return Tile(matrix, layer, div(index, tiling.cuts) * tiling.outputs, rem(index, tiling.cuts), rows, True)
@@ -185,7 +186,7 @@ class Schedule:
         def one_tile(index: jax.Array, state: State) -> State:
             return body(first._replace(top=first.top + index * shares * tiling.outputs), state)
 
-        return lax.fori_loop(0, _strides(div(task, self.groups("head")), tiling.tiles, shares), one_tile, state)
+        return lax.fori_loop(0, _strides(div(task, self.groups), tiling.tiles, shares), one_tile, state)
 
     def chunks(self, tile: Tile) -> tuple[Any, Any]:
         """The first of a task's chunks, and their number."""

@@ -1,6 +1,7 @@
 """How a step's work is cut into tasks, and a task's weights into the slots of a ring. It is tuned on an H100."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 from jax.experimental import pallas as pl
@@ -10,6 +11,7 @@ from pallas_kernels.ops.decode_step.weights import Block
 STEP = 128  # the columns that a warpgroup multiplies at a time
 SLOT_BYTES = 8 * (2048 + 64)  # 8 rows of 1,024 floats and their padding, or 64 keys and values of dim 64
 _DEEPEST = 1024  # columns in a slot
+_KEPT_BYTES = 20 * 2**20
 # By a model's width. Each group of rows reads the weights again from L2, so past these, op by op is faster.
 _MOST_ROWS = {768: 112, 1024: 64, 1600: 32, 2048: 16, 4096: 8}
 _MOST_GROUPED_ROWS = 64  # Op by op, heads that share their keys also read them once.
@@ -37,8 +39,7 @@ class InFlight(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Tuning:
     workers_per_block: int  # With two, one works while the other waits.
-    group: int  # the rows of the batch in one matrix task: 1, or a multiple of 8
-    head_group: int
+    group: int  # the rows of the batch in one matrix task: 1, 8 or 16
     outputs: Outputs
     cuts: int  # of the down projection's sum, each a task of its own
     splits: int  # of one head's keys. Only a lone row can have several.
@@ -57,22 +58,24 @@ def most_rows(block: Block) -> int:
 def tuning_for(block: Block, batch: int) -> Tuning:
     """A narrow model's step is a chain of latencies, and a wide one's is bound by memory."""
     is_narrow = block.width <= 1024
-    cuts = min(pl.cdiv(block.hidden, _DEEPEST if batch == 1 else 768), 8192 // block.width, 4)  # A norm holds a row of each cut in registers.
+    cuts = min(
+        pl.cdiv(block.hidden, _DEEPEST if batch == 1 else 768), 8192 // block.width, 4
+    )  # A norm holds a row of each cut in registers.
     outputs = Outputs(32, 16 if block.width <= 1600 else 32, 32, 32, 32)
-    kept_bytes = 20 * 2**20 if batch <= 8 else 0
+    batched = Tuning(2, 16, outputs, cuts, splits=1, key_slots=2, in_flight=InFlight(2, 4, 2), kept_bytes=0)
+    tuned = functools.partial(dataclasses.replace, batched)
     if batch == 1:
-        splits, key_slots, in_flight = (2, 2, InFlight(2, 5, 2)) if is_narrow else (1, 4, InFlight(3, 4, 4))
-        if block.width > 2048:
-            key_slots, in_flight = 2, InFlight(4, 4, 4)
-        return Tuning(1, 1, 1, outputs, cuts, splits, key_slots, in_flight, kept_bytes)
+        lone = functools.partial(tuned, workers_per_block=1, group=1, kept_bytes=_KEPT_BYTES)
+        if is_narrow:
+            return lone(splits=2, in_flight=InFlight(2, 5, 2))
+        return (
+            lone(key_slots=4, in_flight=InFlight(3, 4, 4)) if block.width <= 2048 else lone(in_flight=InFlight(4, 4, 4))
+        )
     if batch <= 8:
-        return Tuning(2, 8, 8, outputs, cuts, 1, 4, InFlight(1 if is_narrow else 2, 2, 2), kept_bytes)
-    # The head is most of the weights of a small model, and has no exchange to wait for. So it is read fewer times.
-    head_group = 16
+        return tuned(group=8, key_slots=4, in_flight=InFlight(1 if is_narrow else 2, 2, 2), kept_bytes=_KEPT_BYTES)
     if batch <= 32 and is_narrow:
-        return Tuning(2, 16, head_group, outputs, cuts, 1, 2, InFlight(1, 2, 2) if batch <= 16 else InFlight(2, 4, 4), kept_bytes)
-    outputs = Outputs(64, 32, 32 if block.gated else 64, 64, 32 if head_group > 16 else 64)
-    return Tuning(2, 16, head_group, outputs, cuts, 1, 2, InFlight(2, 4, 2), kept_bytes)
+        return tuned(in_flight=InFlight(1, 2, 2) if batch <= 16 else InFlight(2, 4, 4))
+    return tuned(outputs=Outputs(64, 32, 32 if block.gated else 64, 64, 64))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,10 +100,10 @@ class Tiling:
     @classmethod
     def of(cls, name: str, shape: tuple[int, ...], parts: int, bits: int, group_size: int, tuning: Tuning) -> "Tiling":
         (rows, columns), outputs = shape, getattr(tuning.outputs, name)
-        group, cuts = tuning.head_group if name == "head" else tuning.group, tuning.cuts if name == "down" else 1
+        cuts = tuning.cuts if name == "down" else 1
         chunks_per_cut = pl.cdiv(columns, cuts * _DEEPEST)
         chunk = STEP * pl.cdiv(columns, cuts * chunks_per_cut * STEP)
-        sizes = group, outputs, chunk, chunks_per_cut, min(outputs, 32)  # A producer's thread copies a row.
+        sizes = tuning.group, outputs, chunk, chunks_per_cut, min(outputs, 32)  # A producer's thread copies a row.
         tiling = cls(rows // parts, columns, parts, bits, group_size, *sizes)
         while tiling.band > 8 and (tiling.band * tiling.pitch > SLOT_BYTES or not tiling.held_bands):
             tiling = dataclasses.replace(tiling, band=tiling.band // 2)
@@ -130,7 +133,7 @@ class Tiling:
     @property
     def held_bands(self) -> int:
         """Those that fit, as 16-bit floats, in the registers that the input and the sums leave."""
-        registers = 48 if self.group > 16 else 96 if self.group > 1 else 128 if self.chunks > 2 else 112
+        registers = 96 if self.group > 1 else 128 if self.chunks > 2 else 112
         return registers * 256 // (self.band * self.chunk)
 
     @property
