@@ -269,7 +269,8 @@ def test_layers_that_differ_in_shape_or_kind_are_refused():
 
 @needs_gpu
 @pytest.mark.parametrize(
-    ("rows", "heads"), [(1, 12), (8, 12), (32, 12), (100, 12), (1, 16), (57, 16), (3, 20), (1, 25), (9, 25)]
+    ("rows", "heads"),
+    [(1, 12), (8, 12), (32, 12), (100, 12), (1, 16), (57, 16), (80, 16), (3, 20), (48, 20), (1, 25), (9, 25)],
 )
 def test_every_width_with_all_blocks_at_once(rows, heads):
     check(gpt2(heads), ragged(gpt2(heads), rows))
@@ -283,7 +284,7 @@ def test_every_width_with_all_blocks_at_once(rows, heads):
         *((rows, SMOLLM) for rows in (1, 40)),
         *((rows, block) for block in (llama(32, 8, 8192), QWEN3) for rows in (1, 9)),
         (1, llama(14, 2, 4864)),
-        (1, llama(32, 8, 14336, dim=128)),
+        *((rows, llama(32, 8, 14336, dim=128)) for rows in (1, 8)),
     ],
 )
 def test_both_families_over_pages_with_all_blocks_at_once(rows, block):
