@@ -30,8 +30,9 @@ class _Tuning(NamedTuple):
 
 
 # A CPU pays for each padded row, and has slow steps. A GPU's launch must outlast the host's work for the next one.
+# A CPU's first pool holds GPT-2's whole context, since each size of pool has programs of its own.
 _TUNING = {
-    "cpu": _Tuning(16, (1, 4, 16, 32), (2, 8, 32), None, (4, 4, 4), {}, 24 * 2**20, 4),
+    "cpu": _Tuning(16, (1, 4, 16, 32), (2, 8, 32), None, (4, 4, 4), {}, 72 * 2**20, 4),
     "accelerator": _Tuning(
         page_size=64,
         rows=(1, 8, 32, 64, 128, 256, 384, 512, 768, 1024),

@@ -66,6 +66,8 @@ def attend_to_pages(
     """
     on_cpu, (_, pool, kv_heads, size, dim) = default_device().platform == "cpu", keys.shape
     count = min(max((_CPU_BLOCK if on_cpu else _BLOCK) // size, 1), page_table.shape[1])
+    if on_cpu and q.shape[3] == 1:  # For one token, joining pages would cost more than multiplying them.
+        count = 1
 
     def product(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
         # On a CPU, a matrix-vector product for each head of a small group is far faster than one thin matmul.
