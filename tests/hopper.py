@@ -37,8 +37,12 @@ def lowered_text(function, *shapes):
     return jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text(debug_info=True)
 
 
-def compiled(function, *shapes, capability=90, **jit_options):
+def compiled(function, *shapes, **options):
     """The program compiled down to cubins. It needs JAX's CUDA plugin and ptxas, but no GPU."""
+    return lowered_and_compiled(function, *shapes, **options)[1]
+
+
+def lowered_and_compiled(function, *shapes, capability=90, **jit_options):
     card = _H100.replace("major: 9 minor: 0", "major: {} minor: {}".format(*divmod(capability, 10)))
     if capability < 90:
         card = card.replace("feature_extension: ACCELERATED_FEATURES", "")
@@ -46,4 +50,5 @@ def compiled(function, *shapes, capability=90, **jit_options):
     sharding = jax.NamedSharding(jax.sharding.Mesh([device], "device"), jax.P())
     placed = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), shapes)
     with jax.default_device(device):  # the kernels read the architecture from here
-        return jax.jit(function, **jit_options).lower(*placed).compile()
+        lowered = jax.jit(function, **jit_options).lower(*placed)
+        return lowered, lowered.compile()

@@ -14,7 +14,7 @@ def build():
 
     def build(function, *shapes):
         if COMPILES:
-            hopper.compiled(function, *shapes)
+            return hopper.lowered_and_compiled(function, *shapes)[0].as_text(debug_info=True)
         return hopper.lowered_text(function, *shapes)
 
     return build
