@@ -1,7 +1,8 @@
 """Exact sampling with no sort: a block a row, and a few passes over that row.
 
-Top-k searches for its cut by counting. Top-p needs no cut: draw a token, and keep it if the tokens strictly likelier
-than it weigh less than p. If they do not, the nucleus is among them, so draw again from them alone.
+With no filter, a draw is the argmax of the logits plus noise. Top-k searches for its cut by counting. Top-p needs no
+cut: draw a token, and keep it if the tokens strictly likelier than it weigh less than p. If they do not, the nucleus is
+among them, so draw again from them alone.
 
 A block is one warpgroup. Four warps already keep the exponential units busy, which bound a pass, and Mosaic's
 reductions across warps share one scratch buffer, on which several warpgroups would race.
@@ -19,6 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.common import mosaic
 from pallas_kernels.common.mosaic import LOG2_E, WARPGROUP, Ref
 from pallas_kernels.ops.sampling import noise
+from pallas_kernels.ops.sampling.reference import is_filtered
 from pallas_kernels.ops.sampling.table import LARGEST_IN_SHARED, LARGEST_VOCABULARY, LINES, Table, table_shape
 
 # A rejection leaves a uniform fraction of the mass, so even top_p=0 on flat logits needs about ln(vocabulary) = 11.
@@ -65,7 +67,7 @@ def sample(
         table = Table(smem[0] if in_shared else logits_gmem.at[row], vocab_size, lines_at_once)
         row_max = table.fill(logits_gmem.at[row], _LINES_IN_FLIGHT) if in_shared else table.largest()
         at_random = (numbers.get("temperature", 1.0) > 0) & (jnp.abs(row_max) < jnp.inf)
-        draw = functools.partial(_filter_and_draw, table, row_max, noise.seed_from(key), **numbers)
+        draw = functools.partial(_draw, table, row_max, noise.seed_from(key), **numbers)
         token = lax.cond(at_random, draw, lambda: jnp.int32(_NO_TOKEN))
         token = lax.cond(token == _NO_TOKEN, lambda: table.first_equal(row_max), lambda: token)
         out_gmem[row] = jnp.where(row_max > -jnp.inf, token, 0)
@@ -91,6 +93,19 @@ def sample(
         return ids
     row_max, row_sum = stats
     return ids, jnp.take_along_axis(logits, ids[:, None], 1)[:, 0] - row_max - jnp.log(row_sum)
+
+
+def _draw(table: Table, row_max: jax.Array, seed: noise.Seed, **numbers: jax.Array) -> jax.Array:
+    """A row with no filter draws just as the persistent decode kernel does, which has no pass to spare."""
+    temperature = numbers.get("temperature", jnp.float32(1))
+    filters = {name: value for name, value in numbers.items() if name != "temperature"}
+
+    def unfiltered() -> jax.Array:
+        return table.first_largest(lambda logits, ids: noise.perturbed(logits - row_max, ids, temperature, seed))
+
+    if not filters:
+        return unfiltered()
+    return lax.cond(is_filtered(**filters), lambda: _filter_and_draw(table, row_max, seed, **numbers), unfiltered)
 
 
 def _filter_and_draw(

@@ -27,6 +27,15 @@ def exponential(seed: Seed, counters: jax.Array) -> jax.Array:
     return jnp.where(uniform < 1 / 32, series, -jnp.log(1 - uniform))
 
 
+def perturbed(logits: jax.Array, ids: jax.Array, temperature: jax.Array, seed: Seed) -> jax.Array:
+    """Scores whose largest is a draw from softmax(logits / temperature): the Gumbel-max trick. At 0, the logits.
+
+    Each depends on its own token alone, so any kernel can make the same draw, however it shares out the vocabulary.
+    """
+    gumbel = -jnp.log(exponential(seed, ids))
+    return logits * (1 / jnp.maximum(temperature, 1.0)) + gumbel * jnp.minimum(temperature, 1.0)  # Neither overflows.
+
+
 def _scramble(word: jax.Array) -> jax.Array:
     """MurmurHash3's finaliser: a bijection in which every bit in flips about half the bits out."""
     word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)

@@ -10,6 +10,11 @@ from jax.typing import ArrayLike
 type Setting = ArrayLike | None  # a scalar, one number a row, or None for off
 
 
+def is_filtered(top_k: Any = 0, top_p: Any = 1.0, min_p: Any = 0.0) -> Any:
+    """Whether any rule that drops tokens is on."""
+    return (top_k > 0) | (top_p < 1) | (min_p > 0)
+
+
 def probabilities(
     logits: jax.Array, temperature: Setting = None, top_k: Setting = None, top_p: Setting = None, min_p: Setting = None
 ) -> jax.Array:

@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.common.mosaic import SHARED_BYTES, WARPGROUP, Ref, filled, load, row_layout
+from pallas_kernels.common.mosaic import SHARED_BYTES, WARPGROUP, Ref, along_columns, filled, load, row_layout
 
 LINES = 64
 LARGEST_IN_SHARED = SHARED_BYTES // (4 * LINES * WARPGROUP) * LINES * WARPGROUP
@@ -103,12 +103,29 @@ class Table:
         start = filled((self.width,), self.vocab_size, _COLUMNS.reduce(0), jnp.int32)
         return (self._fold(earliest, start) + self.column_numbers()).min()
 
-    def _fold(self, step: Callable[[jax.Array, jax.Array, jax.Array], jax.Array], start: jax.Array) -> jax.Array:
+    def first_largest(self, score: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
+        """One pass: the lowest id with the largest `score(logits, ids)` that is not NaN."""
+
+        def better(best: tuple[jax.Array, ...], logits: jax.Array, line: jax.Array) -> tuple[jax.Array, ...]:
+            lines, columns = (plgpu.broadcasted_iota(jnp.int32, logits.shape, i, layout=_COLUMNS) for i in range(2))
+            ids = self.first_id(line + lines) + columns
+            scores = _without_nan(score(logits, ids))
+            largest = scores.max(axis=0)
+            first = jnp.where(scores == along_columns(largest, scores.shape), ids, self.vocab_size).min(axis=0)
+            return jnp.maximum(best[0], largest), jnp.where(largest > best[0], first, best[1])
+
+        start = (
+            filled((self.width,), x, _COLUMNS.reduce(0), kind) for x, kind in ((-jnp.inf, jnp.float32), (0, jnp.int32))
+        )
+        scores, ids = dataclasses.replace(self, lines_at_once=2)._fold(better, tuple(start))
+        return jnp.where(scores == scores.max(), ids, self.vocab_size).min()
+
+    def _fold[State](self, step: Callable[[State, jax.Array, jax.Array], State], start: State) -> State:
         """Folds `step(so_far, logits [some lines, width], the first of those lines)` down the table."""
         lines = pl.cdiv(self.vocab_size, self.width)
         batch = _even_batch(lines, self.lines_at_once)
 
-        def fold_batch(index: jax.Array, so_far: jax.Array) -> jax.Array:
+        def fold_batch(index: jax.Array, so_far: State) -> State:
             return step(so_far, load(self.ref.at[pl.ds(index * batch, batch)], _COLUMNS), index * batch)
 
         return lax.fori_loop(0, pl.cdiv(lines, batch), fold_batch, start)
