@@ -170,10 +170,11 @@ def new_pages(model: Model, pages: int, page_size: int) -> tuple[Cache, Cache]:
 
 def fill_pages(
     model: Model, pool: tuple[Cache, Cache], tokens: jax.Array, starts: jax.Array, lengths: jax.Array, table: jax.Array
-) -> tuple[Cache, Cache]:
+) -> tuple[jax.Array, Cache, Cache]:
     """Reads tokens [R, T <= page_size], where each row is the page of a sequence that begins at position `starts`.
 
-    A layer writes every row's page before it attends, so a row may follow another in the same call.
+    Returns the forward pass's output, and the pool. A layer writes every row's page before it attends, so a row may
+    follow another in the same call.
     """
     (keys, values), size, width = pool, pool[0].shape[3], tokens.shape[1]
     pages = jnp.where(lengths > 0, table[jnp.arange(len(table)), starts // size], -1)
@@ -188,8 +189,8 @@ def fill_pages(
             q, keys, values, table, starts, layer=layer, window=window, scale=scale, backend=backend
         )[:, :width]
 
-    model.forward(*without_padding(tokens, starts[:, None] + jnp.arange(width), lengths), _once_a_layer(attend))
-    return keys, values
+    inputs = without_padding(tokens, starts[:, None] + jnp.arange(width), lengths)
+    return model.forward(*inputs, _once_a_layer(attend)), keys, values
 
 
 def _zeros(shape: tuple[int, ...], dtype: np.dtype) -> Cache:

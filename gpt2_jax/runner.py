@@ -4,6 +4,7 @@ This is the one place that chooses between the model's modules and the persisten
 the block, so it runs only for a model that is stock in every way.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -17,6 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.extend.core import set_current_trace
 from jax.typing import ArrayLike
 
 import pallas_kernels as ops
@@ -135,20 +137,34 @@ class Runner:
         hidden = jnp.where(valid[:, None, None], hidden, jnp.nan)
         return model.logits(hidden if all_logits else hidden[:, 0]), cache
 
-    def decode(self, token: jax.Array, cache: KVCache, live: Any = None) -> tuple[Predict, Any, KVCache]:
+    def decode(
+        self, token: jax.Array, cache: KVCache, live: Any = None, like: persistent.Loop | None = None
+    ) -> tuple[Predict, Any, KVCache]:
         """The public `decode_step`, without its checks or its jit. If the flag is set, it timed out: all is garbage.
 
-        The rows outside the mask `live` [B] may be skipped, and their predictions are then garbage too.
+        The rows outside the mask `live` [B] may be skipped, and their predictions are then garbage too. A program that
+        also has a `kernel_loop` compiles only one kernel, if it says that this step is `like` that loop.
         """
-        model = self.model
         if self.stack is None:
             if live is not None and cache.page_table is not None:
                 cache = cache.only(live)
-            hidden, cache = cache.decode(model, token)
-            return functools.partial(Prediction.from_hidden, model, hidden), False, cache
-        slots = cache.next_slots() if live is None else jnp.where(live, cache.next_slots(), -1)
-        step = ops.decode_step(
-            *(_matrices(model), self.stack, token, cache.keys, cache.values, slots),
+            hidden, cache = cache.decode(self.model, token)
+            return functools.partial(Prediction.from_hidden, self.model, hidden), False, cache
+        limits = jnp.ones_like(cache.lengths) if live is None else live.astype(jnp.int32)
+        if like is None:
+            loop = persistent.Loop(1, limits, jnp.zeros((len(limits), 0), jnp.int32))
+        else:
+            loop = like._replace(limits=limits, temperature=jax.tree.map(lambda hot: 0 * hot, like.temperature))
+        step = self.kernel_loop(token, cache, loop)
+        prediction = Prediction(step.logits, step.normaliser, step.token[:, 0], step.logprob[:, 0])
+        return lambda: prediction, step.timed_out, cache.holding(step.keys, step.values, cache.lengths + 1)
+
+    def kernel_loop(self, token: jax.Array, cache: KVCache, loop: persistent.Loop) -> persistent.Step:
+        """Steps that the persistent kernel takes in one launch, choosing each token itself."""
+        assert self.stack is not None
+        model = self.model
+        return ops.decode_step(
+            *(_matrices(model), self.stack, token, cache.keys, cache.values, cache.lengths),
             block=_block(model),
             dtype=model.dtype,
             vocab_size=model.config.vocab_size,
@@ -156,10 +172,9 @@ class Runner:
             window=model.attention_window,
             epsilon=model.ln_f.epsilon,
             **_rope(model),
+            loop=loop._replace(limits=jnp.minimum(loop.limits, cache.max_length - cache.lengths)),
             backend=Preferred(model.backend),  # A CPU's pages are too small for the interpreted kernel.
         )
-        prediction = Prediction(step.logits, step.normaliser, step.token, step.logprob)
-        return lambda: prediction, step.timed_out, cache.holding(step.keys, step.values, cache.lengths + 1)
 
 
 def prefill(
@@ -241,6 +256,12 @@ def _block(model: Any) -> persistent.Block:
     )
 
 
+def most_persistent_rows(config: Config) -> int:
+    """That the persistent kernel takes of a stock model with this config."""
+    heads = config.num_attention_heads, config.num_key_value_heads, config.head_dim
+    return persistent.most_rows(persistent.Block(config.hidden_size, *heads, config.intermediate_size))
+
+
 def _affine(norm: Any) -> tuple[jax.Array, jax.Array | None]:
     return stored((norm.weight, getattr(norm, "bias", None)))
 
@@ -270,6 +291,14 @@ def _rope(model: Model) -> dict[str, Any]:
 def _stacked(runner: Runner) -> persistent.Stack:
     model = runner.model
     return persistent.stack(list(map(_layer, model.h)), _affine(model.ln_f), [block.attn.scale for block in model.h])
+
+
+def _where_traced(arrays: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
+    """Puts work on these arrays outside any loop that only closes over them. XLA would do it again at each turn."""
+    traces = [array._trace for array in arrays if isinstance(array, jax.core.Tracer)]
+    if any(trace is not traces[0] for trace in traces) or not jax.sharding.get_abstract_mesh().empty:
+        return contextlib.nullcontext()
+    return set_current_trace(traces[0])
 
 
 class Snapshot:
@@ -303,7 +332,8 @@ class Snapshot:
         if choose("decode_step", Preferred(self.runner.backend), unsupported=obstacle).is_reference:
             return self.runner
         if not concrete(self.runner):  # Stacking is then part of the caller's program.
-            return dataclasses.replace(self.runner, stack=_stacked(self.runner))
+            with _where_traced(self.runner.arrays):
+                return dataclasses.replace(self.runner, stack=_stacked(self.runner))
         if self._persistent is None:
             with jax.ensure_compile_time_eval():
                 self._persistent = dataclasses.replace(self.runner, stack=_stacked(self.runner))

@@ -15,7 +15,7 @@ from gpt2_jax.runner import Runner
 from gpt2_jax.tokenization import byte_tokenizer
 from pallas_kernels.common.backend import Choice
 from tests.models import tiny_model
-from tests.parity.rule import KERNELS, needs_attention, needs_pallas
+from tests.parity.rule import KERNELS, needs_attention, needs_hopper, needs_pallas
 
 pytestmark = needs_pallas
 
@@ -46,6 +46,19 @@ def test_the_stack_goes_with_its_model():
     assert copy() is None
 
 
+def test_a_callers_scan_stacks_once_before_its_first_step(monkeypatch):
+    def loop(model):
+        cache = KVCache.create(model, 1, 8)
+        return jax.lax.scan(lambda cache, token: gpt2_jax.decode_step(model, token, cache)[::-1], cache, tokens)[1]
+
+    model, tokens = tiny_model(n_layer=1), jnp.array([[3], [4]])
+    expected = jax.jit(type(model).__call__)(model, tokens.T)[0]
+    monkeypatch.setattr(runner, "choose", lambda op, *_, **__: Choice(op, "pallas", ""))
+    traced = jax.jit(loop).trace(model)
+    assert [equation.params.get("name") for equation in traced.jaxpr.eqns].count("_stacked") == 1
+    np.testing.assert_allclose(traced.lower().compile()(model)[:, 0], expected, atol=1e-4)
+
+
 def test_other_models_and_batches_go_op_by_op():
     model = tiny_model(backend=KERNELS, **SMALL)
     assert stack_for(model, 64, None) is not None and stack_for(model, 256, None) is None
@@ -73,6 +86,40 @@ def test_the_kernels_description_of_a_model_is_that_model(monkeypatch, config):
     assert stack_for(model, 2, cache) is not None
     logits, _ = jax.jit(gpt2_jax.decode_step)(model, tokens[:, -1], cache)
     np.testing.assert_allclose(logits, jax.jit(type(model).__call__)(model, tokens)[:, -1], atol=1e-4)
+
+
+def test_the_kernels_own_loop_ends_rows_as_single_steps_do(monkeypatch):
+    """By the kernel's reference: at EOS, at the limit, and at a NaN."""
+    model, prompts = tiny_model(vocab_size=256, n_layer=1, n_positions=16), np.arange(48).reshape(4, 12)
+    model.wte[...] = model.wte[...].at[:].multiply(0.1)  # or it would only repeat its last token
+
+    def run(model, eos):
+        sampling = gpt2_jax.Sampling(eos_token_id=eos)
+        call = jax.jit(lambda n: gpt2_jax.generate(model, prompts, n, max_new_tokens=8, sampling=sampling))
+        return call(np.array([2, 12, 5, 1]))
+
+    eos = int(run(model, 255).tokens[0, 2])
+    model.wpe[...] = model.wpe[...].at[13].set(jnp.nan)
+    expected = run(model, eos)
+    monkeypatch.setattr(runner, "choose", lambda op, *_, **__: Choice(op, "pallas", ""))
+    monkeypatch.setattr(runner, "_obstacle", lambda *_: None)
+    got = run(model, eos)
+    assert len(set(np.asarray(expected.finish_reason))) == 3
+    for field in ("tokens", "lengths", "finish_reason", "logprobs"):
+        np.testing.assert_allclose(getattr(got, field), getattr(expected, field), atol=1e-4)
+    np.testing.assert_array_equal(got.cache.lengths, expected.cache.lengths)
+
+
+@needs_hopper
+@pytest.mark.parametrize("temperature", [0.0, 0.8])
+def test_a_request_draws_the_same_in_the_kernels_loop_as_beside_one_with_a_filter(temperature):
+    lm = LanguageModel(tiny_model(vocab_size=256, **SMALL), byte_tokenizer())
+    options = dict(max_new_tokens=40, temperature=temperature, seed=[3, 4], eos_token_id=())
+    plain, beside = (lm.generate(["ab", gpt2_jax.Request("c", top_p=p)], **options)[0] for p in (1.0, 0.5))
+    ranked = lm.generate(["ab", "c"], top_logprobs=1, **options)[0]
+    alone = lm.generate("ab", **options | {"seed": 3})
+    assert plain.tokens == beside.tokens == ranked.tokens == alone.tokens
+    np.testing.assert_allclose(plain.logprobs, beside.logprobs, atol=1e-4)
 
 
 @needs_attention

@@ -123,6 +123,11 @@ def _row(settings: Settings) -> _Row:
     return row
 
 
+def is_greedy(settings: Settings) -> bool:
+    """Whether its tokens are just the model's likeliest."""
+    return _row(settings).columns[0] == GREEDY
+
+
 def pack_decode(decode: list[tuple[Sequence, int]], shape: Shape) -> Batch:
     sequences = [sequence for sequence, _ in decode]
     rows, eos_ids = [_row(one.settings) for one in sequences], _width(_EOS_IDS, [one.settings.eos for one in sequences])
@@ -179,11 +184,17 @@ def _width(least: int, lists: list[Any]) -> int:
     return least
 
 
-def pack_prefill(prefill: Pages, rows: int, width: int, pages: int, page_size: int) -> np.ndarray:
-    """int32 [rows, 2 + width + pages]: each page's first position, its number of tokens, those, and its table."""
-    packed = np.full((rows, 2 + width + pages), SCRATCH, np.int32)
+def pack_prefill(prefill: Pages, rows: int, width: int, pages: int, page_size: int, to_end: bool = False) -> np.ndarray:
+    """int32 [rows, 3 + width + pages]: each page's first position, its number of tokens, a place, those, and its table.
+
+    With `to_end`, a prompt's last token is read too. The place is where in the pool the token after that is to go.
+    """
+    packed = np.full((rows, 3 + width + pages), SCRATCH, np.int32)
     for row, (sequence, start) in zip(packed, prefill, strict=False):
-        ids = sequence.ids[start : min(start + page_size, len(sequence.ids) - 1)]
+        ids = sequence.ids[start : min(start + page_size, len(sequence.ids) - (not to_end))]
         table = sequence.pages[: start // page_size + 1]
-        row[0], row[1], row[2 : 2 + len(ids)], row[2 + width :][: len(table)] = start, len(ids), ids, table
+        row[0], row[1], row[3 : 3 + len(ids)], row[3 + width :][: len(table)] = start, len(ids), ids, table
+        if to_end:
+            page, slot = divmod(len(sequence.ids), page_size)
+            row[2] = sequence.pages[page] * page_size + slot
     return packed

@@ -15,7 +15,7 @@ from gpt2_jax.devices import platform
 from gpt2_jax.engine import batch, programs
 from gpt2_jax.engine.scheduler import Pages, Plan
 from gpt2_jax.engine.sequence import Sequence
-from gpt2_jax.engine.sizes import Sizes, padded
+from gpt2_jax.engine.sizes import Chunk, Sizes, padded
 from gpt2_jax.generation.sampling import LogitsProcessor
 from gpt2_jax.models import Model
 from gpt2_jax.runner import Runner, Snapshot, snapshot
@@ -34,6 +34,10 @@ class Source(NamedTuple):
     @classmethod
     def of(cls, model: Model, tokenizer: Tokenizer) -> "Source":
         return cls(snapshot(model), tokenizer, default_device())
+
+    @property
+    def unused_ids(self) -> jax.Array | None:
+        return _unused_ids(self.tokenizer, self.snapshot.runner.config.vocab_size, self.device)
 
 
 class Worker:
@@ -104,53 +108,73 @@ class Executor:
 
         `is_idle` says that no earlier launch is in flight.
         """
-        sizes, calls = self.sizes, []
-        for part, (rows, width) in sizes.in_chunks(plan.prefill):
-            pages = padded(sizes.tables, max(start for _, start in part) // sizes.page_size + 1)
-            calls.append(self._prefill(source, part, rows, pages, width))
-        if plan.decode:
-            pages = padded(sizes.tables, max(len(sequence.pages) for sequence, _ in plan.decode))
-            calls.append(self._decode(source, plan.decode, padded(sizes.rows, len(plan.decode)), pages))
-        if is_idle and {steps for _, steps in plan.decode} == {1}:  # too short to be worth waking two threads
-            done = Future[Any]()
-            done.set_result(self._run(source, calls))
-            return done
-        return self._worker.submit(self._run, source, calls)
+        first = self._starting_in_prefill(plan)
+        calls = self._calls(source, plan, first)
+        run = functools.partial(self._run, source, calls, reads=bool(plan.decode))
+        if not is_idle or {steps for _, steps in plan.decode} != {1}:
+            return self._worker.submit(run)
+        if first and first.limit > 1 and self._key(calls[-1]) not in self._seen:
+            self._lower(calls[-1])  # Python is then free for the next launch's program, while XLA compiles this one.
+            pages = calls[-1].shape[1]
+            self._worker.submit(lambda: self._lower(self._decode(source, [], 1, pages)).compile())
+        done = Future[Any]()  # It is too short to be worth waking two threads.
+        done.set_result(run())
+        return done
 
     def warm_up(self, source: Source) -> None:
         """Runs every program on no sequences, since a program's first run also loads it onto the device."""
         sizes = self.sizes
         calls = [self._decode(source, [], rows, pages) for rows in sizes.rows for pages in sizes.tables]
-        calls += [
-            self._prefill(source, [], rows, pages, width) for rows, width in sizes.chunks for pages in sizes.tables
-        ]
-        self._worker.submit(self._run, source, calls).result()
+        calls += [self._prefill(source, [], chunk, pages) for chunk in sizes.chunks for pages in sizes.tables]
+        self._worker.submit(self._run, source, calls, False).result()
 
-    def _prefill(self, source: Source, prefill: Pages, rows: int, pages: int, width: int) -> _Call:
-        packed = batch.pack_prefill(prefill, rows, width, pages, self.sizes.page_size)
-        return _Call("prefill", programs.PREFILL, source.snapshot.runner, (packed, width), (rows, pages, width))
+    def _starting_in_prefill(self, plan: Plan) -> Sequence | None:
+        if len(plan.decode) != 1:
+            return None
+        ((one, steps),) = plan.decode
+        is_alone = steps == 1 and all(other is one for other, _ in plan.prefill)
+        return one if is_alone and self.sizes.starts_in_prefill(one) else None
+
+    def _calls(self, source: Source, plan: Plan, first: Sequence | None) -> list[_Call]:
+        """In place of a step for `first`, prefill reads its last page to the end."""
+        sizes, (prefill, decode), calls = self.sizes, plan, []
+        if first:
+            last = (len(first.ids) - 1) // sizes.page_size * sizes.page_size
+            prefill, decode = [*(page for page in prefill if page[1] < last), (first, last)], []
+        for part, chunk in sizes.in_chunks(prefill):
+            pages = padded(sizes.tables, max(start for _, start in part) // sizes.page_size + 1)
+            calls.append(self._prefill(source, part, chunk, pages, to_end=bool(first) and part[-1] == prefill[-1]))
+        if decode:
+            pages = padded(sizes.tables, max(len(sequence.pages) for sequence, _ in decode))
+            calls.append(self._decode(source, decode, padded(sizes.rows, len(decode)), pages))
+        return calls
+
+    def _prefill(self, source: Source, prefill: Pages, chunk: Chunk, pages: int, to_end: bool = False) -> _Call:
+        packed = batch.pack_prefill(prefill, chunk.rows, chunk.width, pages, self.sizes.page_size, to_end)
+        arguments = packed, source.unused_ids, chunk
+        return _Call("prefill", programs.PREFILL, source.snapshot.runner, arguments, (chunk.rows, pages, chunk.width))
 
     def _decode(self, source: Source, decode: list[tuple[Sequence, int]], rows: int, pages: int) -> _Call:
         runner, steps = source.snapshot.for_decoding(rows, pages * self.sizes.page_size), self.sizes.most_steps(rows)
         vocab_size = runner.config.vocab_size
         static = programs.Static(steps, batch.ranked(decode, vocab_size), source.logits_processor)
         packed = batch.pack_decode(decode, batch.Shape(rows, pages, steps, vocab_size))
-        unused = _unused_ids(source.tokenizer, vocab_size, source.device)
-        return _Call("decode", programs.DECODE[runner.is_persistent], runner, (packed, unused, static), (rows, pages))
+        arguments = packed, source.unused_ids, static
+        return _Call("decode", programs.DECODE[runner.is_persistent], runner, arguments, (rows, pages))
 
-    def _run(self, source: Source, calls: list[_Call]) -> Any:
+    def _run(self, source: Source, calls: list[_Call], reads: bool) -> Any:
         if new := [call for call in calls if self._key(call) not in self._seen]:
             self._compile(source, new)
-        results = None
         for call in calls:
-            if call.kind == "prefill":
-                self._pool, results = call.program(call.runner, self._pool, *call.arguments), None
-            else:
-                self._pool, *results = call.program(call.runner, self._pool, *call.arguments)
-                results[0].copy_to_host_async()
-        if results is None:
+            self._pool, *results = call.program(call.runner, self._pool, *call.arguments)
+        if not reads:
             jax.block_until_ready(self._pool)  # or a long prompt's chunks would all be queued, and none cancelled
+            return None
+        results[0].copy_to_host_async()
         return results
+
+    def _lower(self, call: _Call) -> jax.stages.Lowered:
+        return call.program.lower(call.runner, self._pool, *call.arguments)
 
     def _key(self, call: _Call) -> tuple[Any, ...]:
         return call.program, call.runner.structure, self._pool.tokens.shape, call.shape
@@ -160,12 +184,12 @@ class Executor:
 
         Python lowers them one at a time, while XLA compiles the earlier ones. So the slowest, the decodes, go first.
         """
-        make: dict[str, Callable[..., _Call]] = {"prefill": self._prefill, "decode": self._decode}
         device = jax.default_device.value
         likely = [
-            make[call.kind](source, [], rows, *call.shape[1:])
+            self._decode(source, [], rows, call.shape[1])
             for call in calls
-            for rows in self.sizes.compiled_with(call.kind, call.shape[0])
+            if call.kind == "decode"
+            for rows in self.sizes.compiled_with(call.shape[0])
         ]
         new = {key: call for call in likely + calls if (key := self._key(call)) not in self._seen}
 
@@ -177,7 +201,7 @@ class Executor:
         if len(new) > (2 if platform() == "cpu" else 1):
             ordered = sorted(new.values(), key=lambda call: call.kind == "prefill")
             with ThreadPoolExecutor() as threads:
-                list(threads.map(compile, (c.program.lower(c.runner, self._pool, *c.arguments) for c in ordered)))
+                list(threads.map(compile, map(self._lower, ordered)))
         self._seen = new.keys() | (self._seen if len(self._seen) < 256 else set())
 
 

@@ -17,11 +17,13 @@ from gpt2_jax import devices
 from gpt2_jax.cache import KVCache, fill_pages, new_pages
 from gpt2_jax.engine.batch import GREEDY, IN_POOL, PROCESS, RANK, SAMPLE, Batch
 from gpt2_jax.engine.pages import SCRATCH
+from gpt2_jax.engine.sizes import Chunk
 from gpt2_jax.generation import loop, processors
 from gpt2_jax.generation.loop import Choice, Output, Params, Rows
-from gpt2_jax.generation.sampling import PAD, LogitsProcessor
+from gpt2_jax.generation.sampling import PAD, WARPERS, LogitsProcessor, Sampling
 from gpt2_jax.generation.stops import FinishReason
 from gpt2_jax.runner import Predict, Runner
+from pallas_kernels.ops.sampling.reference import is_filtered
 
 _FEW_STEPS = 4  # Up to this many, a wait for the host after each costs less than a block of wasted steps.
 # Makes a whole launch one CUDA graph. XLA would otherwise wait for the host at each loop's test and each branch.
@@ -43,12 +45,28 @@ def grown(runner: Runner, pool: Pool | None, pages: int, page_size: int) -> Pool
     return new if pool is None else jax.tree.map(lambda a, b: lax.dynamic_update_slice(a, b, (0,) * a.ndim), new, pool)
 
 
-def prefill(runner: Runner, pool: Pool, packed: jax.Array, width: int) -> Pool:
-    """Each row of `pack_prefill`'s array fills one page. No logits are made, so XLA drops what only they need."""
-    starts, lengths, tokens, table = packed[:, 0], packed[:, 1], packed[:, 2 : 2 + width], packed[:, 2 + width :]
-    pages = _pages_at(table, starts[:, None] // pool.tokens.shape[1])[:, 0]
-    keys, values = fill_pages(runner.model, (pool.keys, pool.values), tokens, starts, lengths, table)
-    return Pool(keys, values, pool.tokens.at[pages, :width].set(tokens))
+def prefill(
+    runner: Runner, pool: Pool, packed: jax.Array, unused_ids: jax.Array | None, chunk: Chunk
+) -> tuple[Pool, jax.Array | None, None]:
+    """Each row of `pack_prefill`'s array fills one page.
+
+    A chunk that `chooses` also gives the greedy token after its last page, as `decode` does for one step of one row.
+    Any other makes no logits, so XLA drops what only they need.
+    """
+    (starts, lengths, places), (tokens, table) = packed[:, :3].T, jnp.split(packed[:, 3:], [chunk.width], axis=1)
+    size = pool.tokens.shape[1]
+    hidden, keys, values = fill_pages(runner.model, (pool.keys, pool.values), tokens, starts, lengths, table)
+    ids = pool.tokens.at[_pages_at(table, starts[:, None] // size)[:, 0], : chunk.width].set(tokens)
+    if not chunk.chooses:
+        return Pool(keys, values, ids), None, None
+    last = jnp.count_nonzero(lengths) - 1
+    logits = runner.model.logits(hidden[last, lengths[last] - 1][None])[0]
+    token = lax.argmax(logits if unused_ids is None else logits.at[unused_ids].set(-jnp.inf), 0, jnp.int32)
+    logprob = logits[token] - jax.nn.logsumexp(logits)
+    is_token = jnp.isfinite(logprob)
+    reason = jnp.where(is_token, FinishReason.LENGTH.value, FinishReason.NOT_FINITE.value)
+    ids = ids.at[jnp.divmod(places[last], size)].set(jnp.where(is_token, token, PAD))
+    return Pool(keys, values, ids), jnp.stack([is_token, reason, token, logprob.view(jnp.int32)])[None], None
 
 
 class Static(NamedTuple):
@@ -69,7 +87,8 @@ def decode(
     """
     size, table, position = pool.tokens.shape[1], batch.page_table, batch.column("position")
     newest = _pages_at(table, position[:, None] // size)[:, 0], position % size
-    token = jnp.where(batch.column("token") == IN_POOL, pool.tokens[newest], batch.column("token"))
+    left = jnp.where((pool.tokens[newest][:, None] == batch.eos).any(1), PAD, pool.tokens[newest])
+    token = jnp.where(batch.column("token") == IN_POOL, left, batch.column("token"))
     ids, live = pool.tokens.at[newest].set(token), (token != PAD) & (batch.column("steps") > 0)
     history = processors.newest_first(ids[table].reshape(len(table), -1), position + 1, table.shape[1] * size)
 
@@ -93,7 +112,7 @@ def _jit(function: Any, options: dict[str, Any], static: tuple[str, ...]) -> jax
     return jax.jit(function, donate_argnames="pool", static_argnames=static, compiler_options=options)
 
 
-PREFILL = _jit(prefill, devices.NO_AUTOTUNING, ("width",))
+PREFILL = _jit(prefill, devices.NO_AUTOTUNING, ("chunk",))
 # By whether the persistent kernel runs.
 DECODE = {True: _jit(decode, devices.NO_AUTOTUNING, ("static",)), False: _jit(decode, _ONE_GRAPH, ("static",))}
 
@@ -157,18 +176,21 @@ def _run_op_by_op(launch: _Launch, cache: KVCache) -> tuple[Output, KVCache]:
 
 def _run_persistent(launch: _Launch, cache: KVCache) -> tuple[Output, KVCache]:
     """The persistent kernel's step is too short to branch in, so each need has a loop of its own."""
+    warped = launch.params(SAMPLE)
+    plain = warped._replace(sampling=Sampling(temperature=warped.sampling.temperature))
+    like, ranked = loop.kernel_loop(plain, launch.rows(plain)), launch.rows(launch.params(RANK)).output
 
-    def branch(need: int, cache: KVCache) -> tuple[Output, KVCache]:
-        params, ranked = launch.params(need), launch.rows(launch.params(RANK)).output
-        after, cache = loop.run(
-            launch.runner, params, launch.rows(params), cache, in_blocks=need != RANK, unrolled=need == GREEDY
-        )
-        blanks = {} if need == RANK else {"top_tokens": ranked.top_tokens, "top_logprobs": ranked.top_logprobs}
+    def branch(params: Params, cache: KVCache) -> tuple[Output, KVCache]:
+        ranks, params = params.sampling.top_logprobs, params._replace(like=like)
+        after, cache = loop.run(launch.runner, params, launch.rows(params), cache, in_blocks=not ranks, unrolled=False)
+        blanks = {} if ranks else {"top_tokens": ranked.top_tokens, "top_logprobs": ranked.top_logprobs}
         return after.output._replace(**blanks), cache
 
+    filters = is_filtered(*(getattr(warped.sampling, name) for name in WARPERS[1:])) & (warped.sampling.temperature > 0)
     is_short = launch.batch.column("steps").max() <= _FEW_STEPS
-    index = jnp.where(is_short | (launch.need == RANK), 2, launch.need != GREEDY)
-    return lax.switch(index, [functools.partial(branch, need) for need in (GREEDY, PROCESS, RANK)], cache)
+    index = jnp.where((launch.need <= SAMPLE) & ~filters.any(), 0, jnp.where(is_short | (launch.need == RANK), 2, 1))
+    each = plain, launch.params(PROCESS), launch.params(RANK)
+    return lax.switch(index, [functools.partial(branch, params) for params in each], cache)
 
 
 def _pages_at(table: jax.Array, columns: jax.Array) -> jax.Array:

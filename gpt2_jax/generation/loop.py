@@ -1,7 +1,8 @@
 """The decode loop: run the model, choose a token, record it.
 
 On a GPU a step is so short that each launch counts, and a data-dependent branch waits for the host. So a step has no
-branch, rows that have ended go through it unchanged, and its bookkeeping is elementwise, which XLA fuses.
+branch, rows that have ended go through it unchanged, and its bookkeeping is elementwise, which XLA fuses. If
+the rows need nothing but a temperature, the persistent kernel runs the whole loop itself.
 """
 
 import functools
@@ -20,6 +21,7 @@ from gpt2_jax.generation.stops import RUNNING, FinishReason, StopStrings
 from gpt2_jax.models import Config
 from gpt2_jax.runner import Predict, Runner
 from pallas_kernels.common.backend import Preferred
+from pallas_kernels.ops.decode_step import Loop
 
 # Steps between two looks at whether every row has ended. Up to one fewer than this are wasted at the end.
 STEPS_PER_CHECK = {"cpu": 1, "accelerator": 16}
@@ -40,6 +42,7 @@ class Params(NamedTuple):
     stop_strings: StopStrings | None
     generated: Any = 0  # [B]: the new tokens that an earlier loop made, which are now part of the prompt
     constraint: processors.Constraint | None = None
+    like: Loop | None = None  # for `Runner.decode`
 
 
 class Output(NamedTuple):
@@ -147,9 +150,7 @@ def record(params: Params, rows: Rows, choice: Choice, timed_out: Any = False) -
     """Appends the choice to each row that is still running, and decides whether that ends it."""
     output, token = rows.output, choice.token
     running = output.finish_reason == RUNNING
-    # NaN or infinity among the logits spreads to their log-sum-exp, and from that to every log-probability.
-    finite = jnp.isfinite(choice.logprob)
-    grows = running & choice.allowed & finite & jnp.logical_not(timed_out)
+    grows = running & _is_token(choice, timed_out)
     lengths = output.lengths + grows
     penalties = processors.updated(params.sampling, rows.penalties, token, params.generated + output.lengths)
 
@@ -159,12 +160,7 @@ def record(params: Params, rows: Rows, choice: Choice, timed_out: Any = False) -
     if params.sampling.stop_ids is not None:
         is_new = jnp.arange(penalties.history.shape[1]) < lengths[:, None]
         stopped |= processors.matches(jnp.where(is_new, penalties.history, PAD), params.sampling.stop_ids.ids).any(1)
-    reason = jnp.where(lengths >= params.limit, FinishReason.LENGTH.value, RUNNING)
-    reason = jnp.where(stopped, FinishReason.STOP.value, reason)
-    reason = jnp.where((token[:, None] == params.eos).any(1), FinishReason.EOS.value, reason)
-    reason = jnp.where(choice.allowed, reason, FinishReason.BANNED.value)
-    reason = jnp.where(finite, reason, FinishReason.NOT_FINITE.value)
-    reason = jnp.where(timed_out, FinishReason.TIMED_OUT.value, reason)
+    reason = _finish_reason(params, choice, lengths, stopped, timed_out)
 
     slot = grows[:, None] & (jnp.arange(output.tokens.shape[1]) == output.lengths[:, None])
 
@@ -184,6 +180,21 @@ def record(params: Params, rows: Rows, choice: Choice, timed_out: Any = False) -
     return Rows(output, token, penalties, tail)
 
 
+def _is_token(choice: Choice, timed_out: Any) -> jax.Array:
+    """NaN or infinity among the logits spreads to their log-sum-exp, and from that to every log-probability."""
+    return choice.allowed & jnp.isfinite(choice.logprob) & jnp.logical_not(timed_out)
+
+
+def _finish_reason(params: Params, choice: Choice, lengths: jax.Array, stopped: Any, timed_out: Any) -> jax.Array:
+    """Of rows that the choice brings to `lengths`. The arrays are [B], or [steps, B]."""
+    reason = jnp.where(lengths >= params.limit, FinishReason.LENGTH.value, RUNNING)
+    reason = jnp.where(stopped, FinishReason.STOP.value, reason)
+    reason = jnp.where((choice.token[..., None] == params.eos).any(-1), FinishReason.EOS.value, reason)
+    reason = jnp.where(choice.allowed, reason, FinishReason.BANNED.value)
+    reason = jnp.where(jnp.isfinite(choice.logprob), reason, FinishReason.NOT_FINITE.value)
+    return jnp.where(timed_out, FinishReason.TIMED_OUT.value, reason)
+
+
 def all_but_newest(params: Params, rows: Rows, cache: KVCache) -> KVCache:
     """Sets the cache's lengths, which is all it takes to undo a step for a row that had ended."""
     return cache.with_lengths(params.prompt_end + rows.output.lengths - 1)
@@ -196,7 +207,9 @@ def step(runner: Runner, params: Params, choose: Choose, state: tuple[Rows, KVCa
     """One more token for each running row. The array-level loop and the engine both repeat this."""
     rows, cache = state
     running = rows.output.finish_reason == RUNNING
-    prediction, timed_out, stepped = runner.decode(rows.token, all_but_newest(params, rows, cache), running)
+    prediction, timed_out, stepped = runner.decode(
+        rows.token, all_but_newest(params, rows, cache), running, params.like
+    )
     rows = record(params, rows, choose(params, rows, prediction, runner.backend), timed_out)
     # The loop need not maintain the lengths, which `all_but_newest` derives.
     return rows, cache.holding(stepped.keys, stepped.values, cache.lengths)
@@ -226,6 +239,8 @@ def run(
     unrolled: bool = True,
 ) -> tuple[Rows, KVCache]:
     """Steps until every row has ended. Without `in_blocks`, it looks for that after every step."""
+    if runner.is_persistent and params.sampling.is_plain and params.stop_strings is None and params.constraint is None:
+        return _run_in_kernel(runner, params, rows, cache)
     body = functools.partial(step, runner, params, choose)
 
     def goes_on(state: tuple[Rows, KVCache]) -> jax.Array:
@@ -237,6 +252,42 @@ def run(
         steps, unroll = min(most, -(-rows.output.tokens.shape[1] // turn) * turn), turn if unrolled else 1
     rows, cache = repeat_while(goes_on, body, (rows, cache), steps if in_blocks else 1, unroll)
     return rows, all_but_newest(params, rows, cache)
+
+
+def kernel_loop(params: Params, rows: Rows) -> Loop:
+    """All the steps that the rows have left."""
+    (batch, width), lengths, sampling = rows.output.tokens.shape, rows.output.lengths, params.sampling
+    limits = jnp.where(rows.output.finish_reason == RUNNING, params.limit - lengths, 0)
+    loop = Loop(width, limits, jnp.broadcast_to(params.eos, (batch, params.eos.shape[-1])))
+    if not sampling.samples:
+        return loop
+    temperature = jnp.broadcast_to(1.0 if sampling.temperature is None else sampling.temperature, batch)
+    keys = params.keys[jnp.arange(batch)[:, None], jnp.minimum(lengths[:, None] + jnp.arange(width), width - 1)]
+    return loop._replace(temperature=temperature, keys=keys)
+
+
+def _run_in_kernel(runner: Runner, params: Params, rows: Rows, cache: KVCache) -> tuple[Rows, KVCache]:
+    """Records the kernel's tokens all at once, up to the first that ends each row."""
+    output, steps = rows.output, jnp.arange(rows.output.tokens.shape[1])
+    result = runner.kernel_loop(rows.token, all_but_newest(params, rows, cache), kernel_loop(params, rows))
+    choices = Choice(result.token.T, result.logprob.T, True, None, None)
+    reasons = _finish_reason(params, choices, output.lengths + 1 + steps[:, None], False, result.timed_out)
+    last, running = jax.lax.argmax(reasons != RUNNING, 0, jnp.int32), output.finish_reason == RUNNING
+    count = jnp.where(running, last + _pick(_is_token(choices, result.timed_out).T, last), 0)
+
+    def append(buffer: jax.Array, new: jax.Array) -> jax.Array:
+        places = steps - output.lengths[:, None]
+        is_new = (places >= 0) & (places < count[:, None])
+        return jnp.where(is_new, jnp.take_along_axis(new, places, axis=1, mode="clip"), buffer)
+
+    output = output._replace(
+        tokens=append(output.tokens, result.token),
+        logprobs=append(output.logprobs, result.logprob),
+        lengths=output.lengths + count,
+        finish_reason=jnp.where(running, _pick(reasons.T, last).astype(jnp.int32), output.finish_reason),
+    )
+    rows = rows._replace(output=output, token=_pick(result.token, last))
+    return rows, all_but_newest(params, rows, cache.holding(result.keys, result.values, cache.lengths))
 
 
 def _pick(array: jax.Array, columns: jax.Array) -> jax.Array:

@@ -123,6 +123,12 @@ class Sampling:
         return self.samples and not frozen
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it asks no more than to choose a token, at some temperature, and to stop at EOS."""
+        others = {*_TRACED, "logits_processor"} - {"temperature", "eos_token_id", "length_penalty"}
+        return not self.top_logprobs and all(getattr(self, name) is None for name in others)
+
+    @property
     def beams(self) -> int:
         return self.num_beams or 1
 

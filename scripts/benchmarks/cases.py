@@ -21,6 +21,7 @@ DECODING = [
     *((size, batch) for size in ("SmolLM2-135M", "Llama-1B") for batch in (1, 32)),
     ("Llama-8B", 1),
 ]
+ROWS = (2, 9, 16, 17, 33, 48, 65, 96, 112, 113, 128, 129, 192)  # of 124M, on both sides of each change of tiles or path
 STAGES = [
     *("plain jax.numpy", "the KV cache", "each op's kernel", "fusion", "the persistent kernel"),
     *("int8 weights", "int4 weights"),
@@ -88,6 +89,10 @@ def on_a_gpu() -> list[Case]:
         cases.append(Case(decoding(size, batch), who, "ours.quantized_decode", (size, batch, weights, cache)))
     for work in ("prefill", "decode"):
         cases += [Case(f"stages of {work}, 124M", stage, f"optimisations.{work}", ("124M", stage)) for stage in STAGES]
+    cases += [Case(f"rows of 124M, {rows:3}", OURS, "ours.decode", ("124M", rows)) for rows in ROWS]
+    for batch in (1, 32):
+        warm = "124M", batch, {"temperature": 0.8}
+        cases.append(Case(decoding("124M", batch), f"{OURS} at a temperature", "ours.decode", warm))
     sampling = {"top_p": 0.9, "repetition_penalty": 1.2}
     cases.append(Case("decode 124M, batch 1, top-p and a penalty", OURS, "ours.decode", ("124M", 1, sampling)))
 
@@ -118,6 +123,7 @@ def rounds(chosen: list[Case]) -> list[list[Case]]:
         [decoding("1558M", 1), decoding("Llama-1B", 1)],
         [decoding("124M", 256), decoding("Llama-1B", 32)],
         [TRAINING, LORA],
+        [case.workload for case in chosen if case.workload.startswith("rows of")],
     ]
     groups = [[case for case in chosen if case.workload in workloads] for workloads in large]
     groups += [[case] for case in chosen if case.workload == decoding("Llama-8B", 1)]

@@ -114,6 +114,21 @@ def test_short_last_pages_are_read_together_after_the_prefix_that_they_share(lm,
         np.testing.assert_allclose(completion.logprobs, logprobs, atol=1e-4)
 
 
+def test_prefill_chooses_a_lone_greedy_first_token(lm, monkeypatch):
+    """As on an accelerator. The prompts end on each side of a page's edge, and the later ones find pages cached."""
+    monkeypatch.setitem(sizes._TUNING, "cpu", sizes._TUNING["cpu"]._replace(choosing_rows=2))
+    lm, stem = copy.copy(lm), [1 + at % 7 for at in range(50)]
+    for length in (33, 1, 16, 17, 50):
+        tokens, logprobs, _ = oracle.greedy(lm.model, stem[:length], 6, suppress_tokens=unused(lm), eos_token_id=[])
+        completion = lm.generate(stem[:length], max_new_tokens=6, eos_token_id=())
+        assert completion.tokens == tokens
+        np.testing.assert_allclose(completion.logprobs, logprobs, atol=1e-4)
+    ended = lm.generate(stem, max_new_tokens=6, eos_token_id=tokens[0])
+    assert (ended.tokens, ended.finish_reason) == (tokens[:1], "eos")
+    monkeypatch.setitem(programs.DECODE, False, None)
+    assert lm.generate(stem, max_new_tokens=1).tokens == tokens[:1]
+
+
 def test_other_weights_see_no_cached_prefix(lm):
     own, prompt = copy.copy(lm), list(range(1, 35))
     own.generate(prompt, max_new_tokens=4)

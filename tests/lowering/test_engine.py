@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from gpt2_jax.engine import batch, programs
+from gpt2_jax.engine.sizes import Chunk
 from gpt2_jax.runner import Runner
 from tests import hopper
 from tests.lowering.conftest import COMPILES
@@ -22,7 +23,7 @@ def decode(rows):
 
 
 def prefill(pool, model, packed):
-    return programs.prefill(Runner.of(model), pool, packed, PAGE_SIZE)
+    return programs.prefill(Runner.of(model), pool, packed, None, Chunk(16, PAGE_SIZE, chooses=True))
 
 
 @pytest.mark.parametrize(

@@ -81,10 +81,7 @@ def test_quantised_weights_and_a_quantised_cache_step_in_kernels(build):
 def test_a_step_in_a_callers_jit_is_the_persistent_kernel_even_in_quantised_bfloat16_over_a_quantised_cache(build):
     model = quantized(model_of("124M", dtype="bfloat16", cache_dtype="int4"), QuantizationConfig(8, None))
     cache = jax.eval_shape(lambda: gpt2_jax.KVCache.create(model, 1))
-    assert kernels_in(build(gpt2_jax.decode_step, model, Shape((1,), jnp.int32), cache)) == {
-        "empty_mailboxes",
-        "decode_step",
-    }
+    assert kernels_in(build(gpt2_jax.decode_step, model, Shape((1,), jnp.int32), cache)) == {"decode_step"}
 
 
 @pytest.mark.parametrize("batch", [1, 32])
@@ -95,9 +92,10 @@ def test_sampling_in_bfloat16_with_a_window(build, batch):
 
 
 @needs_compiler
-@pytest.mark.parametrize("batch", [1, 256])
-def test_no_step_copies_the_cache_or_a_matrix(batch):
-    text = hopper.compiled(generate, model_of("124M"), Shape((batch, 100), jnp.int32)).as_text()
+@pytest.mark.parametrize(("batch", "top_p"), [(1, 0.9), (256, None)])
+def test_no_step_copies_the_cache_or_a_matrix(batch, top_p):
+    program = functools.partial(generate, top_p=top_p)
+    text = hopper.compiled(program, model_of("124M"), Shape((batch, 100), jnp.int32)).as_text()
     (step,) = (
         part
         for part in text.split("\n\n")
@@ -106,6 +104,17 @@ def test_no_step_copies_the_cache_or_a_matrix(batch):
     made = re.findall(r"= f16\[([\d,]+)\]\S* (?:copy|fusion|transpose)\(", step)
     smallest = min(768 * 768, 2 * batch * 768 * 164)  # of the matrices and the cache
     assert all(np.prod(list(map(int, shape.split(",")))) < smallest for shape in made), made
+
+
+@needs_compiler
+def test_a_loop_in_the_kernel_copies_neither_the_cache_nor_a_matrix():
+    """It shares a computation with prefill, which writes the keys and the values in place."""
+    text = hopper.compiled(generate, model_of("124M"), Shape((1, 8), jnp.int32)).as_text()
+    (entry,) = (part for part in text.split("\n\n") if part.startswith("ENTRY"))
+    made = re.findall(r" %([\w.]+) = f16\[([\d,]+)\]\S* (?:copy|fusion|transpose)\(", entry)
+    large = [name for name, shape in made if np.prod(list(map(int, shape.split(",")))) >= 2 * 768 * (8 + 63)]
+    assert "decode_step" in kernels_in(entry)
+    assert len(large) == 2 and all("dynamic_update_slice" in name for name in large), large
 
 
 @needs_compiler

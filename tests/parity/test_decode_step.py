@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import QuantizedCache
+from pallas_kernels import QuantizedCache, sample
 from pallas_kernels.common.backend import on_hopper
-from pallas_kernels.ops.decode_step import Block, Layer, Matrices, decode_step, exchange, kernel, stack
-from pallas_kernels.ops.decode_step.schedule import Schedule
+from pallas_kernels.ops.decode_step import Block, Layer, Loop, Matrices, decode_step, layers, stack
+from pallas_kernels.ops.decode_step.exchange import Exchange
 from tests.parity.attention_inputs import paged
 from tests.parity.matrices import quantized
 from tests.parity.rule import KERNELS, LENGTHS, assert_parity, assert_within_rule, normal, random_cache
@@ -68,12 +68,12 @@ def step_of(block, **options):
     return functools.partial(decode_step, block=block, vocab_size=VOCAB, **options)
 
 
-def in_pages(given, missing=()):
+def in_pages(given, missing=(), steps=1):
     """Shuffles the cache into pages of 64. The entries of unused pages, and at `missing`, point outside the pool."""
     *_, keys, values, lengths = given
     table = np.random.default_rng(0).permutation(len(lengths) * keys.shape[3] // 64).reshape(len(lengths), -1)
     given[3:5] = paged(keys, table), paged(values, table)
-    table[np.arange(0, keys.shape[3], 64) > np.asarray(lengths)[:, None]] = -1
+    table[np.arange(0, keys.shape[3], 64) >= np.asarray(lengths)[:, None] + steps] = -1
     for entry in missing:
         table[entry] = table.size
     return table
@@ -100,7 +100,7 @@ def check(block, given, **options):
 
 
 def ragged(block, rows):
-    layers = 1 if rows > 32 or block.width > 1024 else 2
+    layers = 1 if block.width > 1024 else 4  # From the third on, a batch's use the same mailboxes again.
     return arguments(block, np.arange(rows) * 37 % 300 + 600 // rows, layers=layers, capacity=640 if rows == 1 else 384)
 
 
@@ -218,7 +218,7 @@ def test_a_quantised_cache(bits, rows, block, is_paged, window):
 
 @pytest.mark.slow
 def test_a_bad_token_or_a_full_cache_spoils_only_its_own_row():
-    given = arguments(gpt2(2), [5, 96, 5])
+    given = arguments(gpt2(2), [5, 96, 5], layers=3)
     given[2] = given[2].at[2].set(VOCAB)
     np.testing.assert_array_equal(np.isnan(check(gpt2(2), given).logits).all(1), [False, True, True])
 
@@ -258,6 +258,63 @@ def test_ties_go_to_the_lowest_id():
     assert step.token[0] == np.argmax(step.logits[0]) < 7
 
 
+def looping(rows, steps, eos=None):
+    """Ragged limits, which leave whole groups idle, and a third of the rows greedy."""
+    limits = np.maximum(steps - np.arange(rows) * steps // rows - 2 * (np.arange(rows) % 5 == 1), 0)
+    eos = jnp.full((rows, 2), -1) if eos is None else eos
+    temperature = jnp.resize(jnp.array([0.7, 1.5, 0.0]), rows)
+    return Loop(steps, jnp.asarray(limits), eos, temperature, jax.random.split(jax.random.key(0), (rows, steps)))
+
+
+@pytest.mark.parametrize(
+    ("rows", "block", "steps", "bits"),
+    [
+        pytest.param(3, llama(1, 1, 64), 3, 16, marks=pytest.mark.slow),
+        *(
+            pytest.param(*case, marks=needs_gpu)
+            for case in [
+                *((rows, gpt2(12), 40, 16) for rows in (1, 8, 32, 100)),
+                *((rows, SMOLLM, 12, bits) for rows, bits in ((1, 8), (40, 16))),
+                *((rows, gpt2(1, 64), 100, 16) for rows in (1, 20)),
+                (9, llama(32, 8, 8192), 5, 16),
+            ]
+        ),
+    ],
+)
+def test_a_loop_gives_what_single_steps_and_the_sampler_give(rows, block, steps, bits):
+    given = arguments(
+        block, 62 - np.arange(rows) % 7, layers=5 if on_hopper() and block.width < 1024 else 2, capacity=192
+    )
+    table = in_pages(given, steps=steps) if rows > 1 else None
+    if bits < 16:
+        given[3:5] = (QuantizedCache.of(floats, bits=bits) for floats in given[3:5])
+    step, loop = step_of(block, page_table=table, backend=KERNELS), looping(rows, steps)
+    eos = step(*given, loop=loop, backend=KERNELS if on_hopper() else "reference").token[:, steps // 4 :][:, :1]
+    loop = loop._replace(eos=jnp.where(np.arange(rows)[:, None] % 3 == 0, jnp.tile(eos, 2), -1))
+    whole, (*weights, token, keys, values, lengths), limits = step(*given, loop=loop), given, np.array(loop.limits)
+    assert not whole.timed_out
+
+    for index in range(steps):
+        live = index < limits
+        if not live.any():
+            break
+        single = step(*weights, token, keys, values, jnp.where(live, lengths + index, -1))
+        options = dict(temperature=loop.temperature, with_logprobs=True, backend=KERNELS)
+        token, logprob = sample(single.logits, loop.keys[:, index], **options)
+        np.testing.assert_array_equal(whole.token[:, index], np.where(live, token, 0))
+        np.testing.assert_allclose(whole.logprob[:, index], logprob, atol=2e-5)
+        keys, values = single.keys, single.values
+        limits = np.where(np.asarray(token == loop.eos[:, 0]), np.minimum(limits, index + 2), limits)
+    assert (limits < loop.limits).any() and np.isnan(whole.logprob[:, limits.max() :]).all()
+    jax.tree.map(np.testing.assert_array_equal, (whole.logits, whole.keys, whole.values), (single.logits, keys, values))
+
+    if bits == 16:  # The first two steps, after which rounding may have tipped a draw.
+        plain = step(*given, loop=loop, backend="reference")
+        same = np.asarray(plain.token == whole.token)[:, :2]
+        assert same.mean() > 0.9
+        np.testing.assert_allclose(whole.logprob[same.all(1), :2], plain.logprob[same.all(1), :2], atol=0.03)
+
+
 def test_layers_that_differ_in_shape_or_kind_are_refused():
     matrices, *rest = arguments(gpt2(1), [70])
     first, second = matrices.layers
@@ -295,22 +352,19 @@ def test_both_families_over_pages_with_all_blocks_at_once(rows, block):
 @needs_gpu
 @pytest.mark.parametrize(("rows", "block"), [(1, gpt2(12)), (32, gpt2(12)), (8, SMOLLM)])
 def test_the_same_bits_a_thousand_times(rows, block):
-    step = functools.partial(step_of(block), *arguments(block, 90 - np.arange(rows)), backend=KERNELS)
-    assert len({np.asarray(step().logits).tobytes() for _ in range(1000)}) == 1
+    given, loop = arguments(block, 90 - np.arange(rows), layers=5), looping(rows, 4)
+    step = jax.jit(functools.partial(step_of(block), loop=loop, backend=KERNELS))
+    assert len({b"".join(np.asarray(part).tobytes() for part in step(*given)[:4]) for _ in range(1000)}) == 1
 
 
 @needs_gpu
-def test_a_worker_that_never_publishes_ends_in_a_timeout(monkeypatch):
-    run = Schedule.run
-    monkeypatch.setattr(
-        Schedule, "run", lambda self, n, tasks, only: run(self, n, tasks | {"embed": lambda *a: a[2]}, only)
-    )
-    options = dict(
-        block=gpt2(2), dtype=np.dtype("float16"), vocab_size=VOCAB, window=None, epsilon=1e-5, interpret=False
-    )
-    assert jax.jit(functools.partial(kernel.decode_step, **options))(*arguments(gpt2(2), [5]), None, None).timed_out
-
-
-def test_an_empty_mailbox_is_told_from_every_result_of_arithmetic():
-    assert not exchange.was_written(jnp.int32(-1).view(jnp.float32))
-    assert exchange.was_written(jnp.array([0.0, -1.0, jnp.inf, -jnp.inf, jnp.nan])).all()
+@pytest.mark.parametrize("phase", ["embed", "head"])
+def test_a_worker_that_never_does_its_part_ends_in_a_timeout(phase, monkeypatch):
+    """With no embedding, a mailbox stays empty. With no arrivals, nobody passes a barrier."""
+    if phase == "embed":
+        monkeypatch.setattr(layers, "publish_embedding", lambda *_: None)
+    else:
+        monkeypatch.setattr(Exchange, "arrive", lambda *_: None)
+    loop = Loop(3, jnp.array([3]), jnp.zeros((1, 0), jnp.int32))
+    step = step_of(gpt2(2), epsilon=1e-4 if phase == "embed" else 2e-4)  # so that no other test shares its trace
+    assert step(*arguments(gpt2(2), [5]), loop=loop, backend=KERNELS).timed_out

@@ -1,5 +1,7 @@
 """`decode_step`: its arguments are checked here, and the kernel or the reference chosen."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
@@ -10,9 +12,20 @@ from pallas_kernels.common.quantized import QuantizedMatrix
 from pallas_kernels.ops.decode_attention.api import as_index, as_page_table, checked_window
 from pallas_kernels.ops.decode_attention.quantized import Cache
 from pallas_kernels.ops.decode_step import kernel, reference
-from pallas_kernels.ops.decode_step.reference import Step
+from pallas_kernels.ops.decode_step.reference import Rows, Step
 from pallas_kernels.ops.decode_step.weights import Block, Matrices, Stack, bits_of
 from pallas_kernels.ops.rope.api import cos_and_sin
+from pallas_kernels.ops.sampling import noise
+
+
+class Loop(NamedTuple):
+    """Asks for several steps, each of which reads the token that the last one chose."""
+
+    steps: int
+    limits: jax.Array  # [B]: the most of them that each row takes. It also stops where its cache is full.
+    eos: jax.Array  # [B, n]: a row takes only one more step after it chooses one of these
+    temperature: jax.Array | None = None  # [B], to draw as `sample`'s kernel does. 0 or None is greedy.
+    keys: jax.Array | None = None  # [B, steps], from `jax.random.key`, if there is a temperature
 
 
 def decode_step(
@@ -31,13 +44,15 @@ def decode_step(
     epsilon: float = 1e-5,
     inverse_frequencies: ArrayLike | None = None,
     rope_scale: float = 1.0,
+    loop: Loop | None = None,
     backend: Backend = "auto",
 ) -> Step:
-    """Embedding, every layer, the cache append, the final norm, the head and the greedy choice.
+    """Embedding, every layer, the cache append, the final norm, the head and the choice of a token.
 
     Args:
       token: [B]. An id outside the vocabulary gives its row NaN logits.
       keys, values, lengths, page_table, window: as in `decode_attention`. A row's new token has position `lengths`.
+        A row with no room for it gets NaN, and costs nothing if no later row has room.
       vocab_size: the rows of the embedding and the head that are real.
       dtype: what quantised matrices multiply in. Floats multiply in their own.
       inverse_frequencies: [dim / 2], to rotate the queries and keys as `rope` does, with `rope_scale` as its `scale`.
@@ -56,28 +71,49 @@ def decode_step(
     if inverse_frequencies is not None and jnp.shape(inverse_frequencies) != (dim // 2,):
         raise ValueError(f"inverse_frequencies must have shape ({dim // 2},), got {jnp.shape(inverse_frequencies)}")
     window = checked_window(window, capacity)
-    rotation = None if inverse_frequencies is None else cos_and_sin(lengths, inverse_frequencies, rope_scale)
-    if table is not None:
-        lengths = jnp.where(_has_its_pages(table, lengths, pages, slots, window), lengths, -1)  # as good as full
+    room = (capacity if table is None else _paged_capacity(table, lengths, pages, slots, window)) - lengths
+    steps, limits, eos, temperature, draw_keys = _checked(loop, batch)
+    positions = lengths + jnp.arange(steps)[:, None]
+    rows = Rows(
+        *(token, lengths, jnp.where(lengths < 0, 0, jnp.clip(jnp.minimum(limits, room), 0, steps)), eos, table),
+        rotation=None if inverse_frequencies is None else cos_and_sin(positions, inverse_frequencies, rope_scale),
+        temperature=None if temperature is None else jnp.where(temperature > 0, temperature, 0).astype(jnp.float32),
+        seeds=None if draw_keys is None else noise.seed_from(list(jax.random.key_data(draw_keys).T)),
+    )
     unsupported = kernel.unsupported(block, matrices, batch, dtype) or kernel.unsupported_cache(keys, table is not None)
-    return dispatch(
+    step: Step = dispatch(
         choose("decode_step", backend, unsupported=unsupported),
         kernel.decode_step,
         reference.decode_step,
-        *(matrices, stack, token, keys, values, lengths, table, rotation),
+        *(matrices, stack, rows, keys, values),
+        steps=steps,
         block=block,
         dtype=dtype,
         vocab_size=vocab_size,
         window=window,
         epsilon=float(epsilon),
     )
+    return step if loop else step._replace(token=step.token[:, 0], logprob=step.logprob[:, 0])
 
 
-def _has_its_pages(table: jax.Array, lengths: jax.Array, pages: int, size: int, window: int | None) -> jax.Array:
-    """[B]: whether every page that a row reads or writes is in the pool."""
-    starts, newest = size * jnp.arange(table.shape[1]), lengths[:, None]
-    is_unused = starts > newest if window is None else (starts > newest) | (starts + size <= newest - window)
-    return (is_unused | (table >= 0) & (table < pages)).all(1)
+def _checked(loop: Loop | None, batch: int) -> Loop:
+    if loop is None:
+        return Loop(1, jnp.ones(batch, jnp.int32), jnp.zeros((batch, 0), jnp.int32))
+    shapes = [getattr(array, "shape", None) for array in loop[1:]]
+    wanted = [(batch,), (batch, loop.eos.shape[-1]), (batch,), (batch, loop.steps)]
+    if loop.steps < 1 or shapes not in (wanted, [*wanted[:2], None, None]):
+        raise ValueError(
+            f"a loop needs 1 or more steps, and arrays of shapes {wanted}, or None for the last two: got {loop.steps}"
+            f" and {shapes}"
+        )
+    return loop._replace(limits=as_index("limits", loop.limits), eos=as_index("eos", loop.eos))
+
+
+def _paged_capacity(table: jax.Array, lengths: jax.Array, pages: int, size: int, window: int | None) -> jax.Array:
+    """[B]: where the first page begins that a row would read or write, and that is not in the pool."""
+    starts = size * jnp.arange(table.shape[1], dtype=jnp.int32)
+    is_past = False if window is None else starts + size <= lengths[:, None] - window
+    return jnp.where(is_past | (table >= 0) & (table < pages), size * table.shape[1], starts).min(1)
 
 
 def _check_weights(block: Block, matrices: Matrices, stack: Stack, vocab_size: int) -> None:

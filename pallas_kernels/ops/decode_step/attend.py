@@ -16,7 +16,8 @@ from pallas_kernels.common.mosaic import Ref, div, filled, rem
 from pallas_kernels.common.ptx import array_of, shuffled, thread_index
 from pallas_kernels.ops.decode_attention import codes
 from pallas_kernels.ops.decode_attention.cores import MERGED, ReductionScratch, Shared, Token
-from pallas_kernels.ops.decode_step.exchange import Exchange, Mailboxes
+from pallas_kernels.ops.decode_step.exchange import Exchange
+from pallas_kernels.ops.decode_step.mailboxes import Mailboxes
 from pallas_kernels.ops.decode_step.ring import Log, Ring
 from pallas_kernels.ops.decode_step.schedule import Inputs, Keys, Schedule
 from pallas_kernels.ops.decode_step.softmax import VECTOR, Softmax
@@ -52,12 +53,12 @@ class Attention:
         method, layout = (self._over_floats, VECTOR) if self.scratch.token is None else (self._over_codes, MERGED)
         (out, lse), store = method(self._receive_token(layer, keys), scale, is_last, keys, slots)
 
-        place = layer, keys.split, keys.row, pl.ds(keys.head * block.dim, block.dim)
-        self.mail.publish(self.boxes.attended.at[place], out + jnp.where(keys.has_room, 0.0, jnp.nan), layout)
-        if self.boxes.lse is not None:
-            self.mail.publish(self.boxes.lse.at[place], filled((block.dim,), 0, layout) + lse, layout)
+        boxes, place = self.boxes.of(layer), (keys.split, keys.row, pl.ds(keys.head * block.dim, block.dim))
+        self.mail.publish(boxes.attended.at[place], out, layout)
+        if boxes.lse is not None:
+            self.mail.publish(boxes.lse.at[place], filled((block.dim,), 0, layout) + lse, layout)
 
-        @pl.when(keys.has_room & is_last & (rem(keys.head, block.heads // block.kv_heads) == 0))
+        @pl.when(keys.is_live & is_last & (rem(keys.head, block.heads // block.kv_heads) == 0))
         def _() -> None:
             free = self.schedule.place(self.inputs, layer, keys, keys.end)
             store([cache.at[free] for cache in self.caches])
@@ -69,9 +70,10 @@ class Attention:
         block, stack, rotation = self.schedule.block, self.inputs.stack, self.inputs.rotation
         starts = [stack.start("qk_norms", 2 * layer + i) for i in range(2) if stack.size("qk_norms")]
         scales = [mosaic.load(stack.numbers.at[pl.ds(start, block.dim)], VECTOR) for start in starts]
-        angles = [] if rotation is None else [mosaic.load(rotation.at[keys.row, i], VECTOR) for i in range(2)]
+        place = self.schedule.step, keys.row
+        angles = [] if rotation is None else [mosaic.load(rotation.at[*place, i], VECTOR) for i in range(2)]
         heads = keys.head, block.heads + keys.kv_head, block.heads + block.kv_heads + keys.kv_head
-        boxes = [self.boxes.qkv.at[layer, 0, keys.row, pl.ds(head * block.dim, block.dim)] for head in heads]
+        boxes = [self.boxes.of(layer).qkv.at[0, keys.row, pl.ds(head * block.dim, block.dim)] for head in heads]
         new = self.mail.receive(boxes, VECTOR)
         for index, x in enumerate(new[:2]):
             if scales:

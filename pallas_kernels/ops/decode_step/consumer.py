@@ -21,16 +21,16 @@ from jaxlib.mlir.dialects import arith, vector
 from pallas_kernels.common import mosaic
 from pallas_kernels.common.mosaic import Ref, along_columns, div, rem
 from pallas_kernels.common.ptx import array_of
-from pallas_kernels.ops.decode_step.exchange import AFTER_ATTENTION, INPUT, Exchange, Mailboxes, row_layout
+from pallas_kernels.ops.decode_step.exchange import Exchange
+from pallas_kernels.ops.decode_step.mailboxes import AFTER_ATTENTION, INPUT, Mailboxes, row_layout
 from pallas_kernels.ops.decode_step.multiply import OPERAND, Input, Multiplier, product_layout, sums_layout
-from pallas_kernels.ops.decode_step.schedule import Inputs, Outputs, Schedule, Tile
+from pallas_kernels.ops.decode_step.schedule import BEFORE_HEAD, Inputs, Outputs, Schedule, Tile
 
 BEFORE_ATTENTION, BEFORE_MLP = 0, 1  # a layer's norms. The final norm is the first of a layer after the last.
 
 
 class Scratch(NamedTuple):
     x: Ref  # a lone row's input to a layer's matrix, or None
-    head_x: Ref  # The same for the head, whose dtype may be another. A batch picks an int8 head's outliers from it.
     moments: Ref  # [4, 16]: each warp's sum of a row, and of its squares
 
 
@@ -79,10 +79,10 @@ class Consumer:
         left = first * tiling.chunk
         if self.schedule.batch == 1:
             cut = box.at[0, pl.ds(left, tiling.cut_columns)]
-            return self.lone_input(self.scratch.x, tile, lambda: self.receive_rows([cut])[0])
+            return self.lone_input(tile, lambda: self.receive_rows([cut])[0])
         # Each task watches some other word, since many readers of one would hold up its writer.
         index = div(tile.top, tiling.outputs)
-        row = jnp.minimum(tile.rows.start + rem(index, tiling.group), self.schedule.batch - 1)
+        row = jnp.minimum(tile.rows.start + rem(index, tiling.group), self.schedule.live - 1)
         self.mail.watch(box.at[row, pl.ds(left + 8 * rem(41 * index, tiling.shortest_chunk // 8), 2)])
 
         def input_of(chunk: Any) -> jax.Array:
@@ -91,9 +91,9 @@ class Consumer:
 
         return input_of
 
-    def lone_input(self, smem: Ref, tile: Tile, receive: Callable[[], jax.Array]) -> Input:
-        """A lone row's threads each receive a part, and share them through `smem`."""
-        size = self.schedule.tilings[tile.matrix].chunk
+    def lone_input(self, tile: Tile, receive: Callable[[], jax.Array]) -> Input:
+        """A lone row's threads each receive a part, and share them through shared memory."""
+        size, smem = self.schedule.tilings[tile.matrix].chunk, self.scratch.x
 
         @pl.when(tile.is_first)
         def _() -> None:
@@ -102,9 +102,13 @@ class Consumer:
 
         return lambda chunk: plgpu.load(smem.at[pl.ds(chunk * size, size)], layout=OPERAND.reduce(0), optimized=False)
 
+    def wait_for_layers(self) -> None:
+        """Until every worker has finished this step's, and the last norm."""
+        self.mail.wait(self.outputs.control.at[BEFORE_HEAD], (self.schedule.step + 1) * self.schedule.workers)
+
     def layer_input(self, layer: Any) -> list[Ref]:
         """The mailboxes [rows, columns] whose sum is the residual stream as it enters a layer."""
-        return [self.boxes.residuals.at[layer, part] for part in range(INPUT, self.boxes.residuals.shape[1])]
+        return [self.boxes.of(layer).residuals.at[part] for part in range(INPUT, self.boxes.residuals.shape[1])]
 
     def normed(self, which: int, layer: Any, row: Any) -> jax.Array:
         """Receives a row of the residual stream -> its norm [padded width], which is 0 in the padding."""
@@ -116,7 +120,7 @@ class Consumer:
             is_real = plgpu.broadcasted_iota(jnp.int32, (columns,), 0, layout=layout) < block.width
             scale, bias = jnp.where(is_real, scale, 0.0), jnp.where(is_real, bias, 0.0)
 
-        boxes = [self.boxes.residuals.at[layer, AFTER_ATTENTION]] if which == BEFORE_MLP else self.layer_input(layer)
+        boxes = [self.boxes.of(layer).residuals.at[AFTER_ATTENTION]] if which == BEFORE_MLP else self.layer_input(layer)
         x = total(self.receive_rows([box.at[row] for box in boxes]))
         mosaic.store(smem, _moments(x, self.schedule.interpret))
         mean, square = (total([smem[warp, left] for warp in range(4)]) * (1 / block.width) for left in (0, 8))

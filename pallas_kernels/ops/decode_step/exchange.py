@@ -1,114 +1,40 @@
-"""How one worker hands values to others within a launch, through mailboxes in global memory.
+"""How workers hand values to each other within a launch: through mailboxes, or past a barrier.
 
-Every mailbox starts with all its bits set. That is a NaN which no instruction produces (theirs have the sign bit
-clear), so a reader can poll the values themselves until they change, with no flag and no fence. Each is written once in
-a step. The rows and columns that only pad a mailbox start as zeros, so nobody waits for them, and they add nothing.
+A reader polls a mailbox's values themselves until they change, with no flag and no fence. A barrier is slower, but
+after it a worker sees all that the others wrote before it, and knows that they have finished reading.
 
 The interpreter runs blocks one after another, so there each phase is a launch, and these are plain loads and stores.
 """
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
 from pallas_kernels.common import mosaic
 from pallas_kernels.common.mosaic import Ref
-from pallas_kernels.common.ptx import SCALAR, Integer, array_of, from_words, i32, inline_ptx, run_ptx, to_words
-from pallas_kernels.ops.decode_step.schedule import Schedule
-
-AFTER_ATTENTION, INPUT = 0, 1  # of `residuals`. A layer's input is the sum of a box for each cut of the last `down`.
+from pallas_kernels.common.ptx import (
+    SCALAR,
+    Integer,
+    array_of,
+    from_words,
+    i32,
+    inline_ptx,
+    run_ptx,
+    thread_index,
+    to_words,
+)
 
 _POLLS_PER_ABORT_CHECK = 256
-
-
-class Mailboxes(NamedTuple):
-    """Each is [layers or 1, boxes, rows, padded columns], or None where it is not needed."""
-
-    residuals: Ref  # float32, with a layer more
-    normed: Ref  # the input of attention and of the MLP, if there are several rows
-    qkv: Ref
-    attended: Ref  # a box for each split
-    lse: Ref  # the same in float32, if there are several splits: each column has its head's log-sum-exp
-    hidden: Ref
-    last_normed: Ref  # the input of the head, if there are several rows
-    outliers: Ref  # float32: a box for each column of that input which an int8 head keeps as floats
-    argmax: Ref  # float32: a box for each field of `PartialArgmax`, and a column for each share of the vocabulary
-    abort_flag: Ref
-
-
-class _Box(NamedTuple):
-    layers: int
-    boxes: int
-    columns: int  # that are written
-    padded: int
-    dtype: DTypeLike
-
-
-def empty(schedule: Schedule, dtype: DTypeLike, head_dtype: DTypeLike, outliers: int, step: jax.Array) -> Mailboxes:
-    """Mailboxes that nothing has been published to, all from one launch.
-
-    `step` is any array that differs between steps. Without it, XLA would make them once and copy them for each.
-    """
-    layers, tilings, splits, is_batch = schedule.layers, schedule.tilings, schedule.tuning.splits, schedule.batch > 1
-    stream, heads, hidden = ((tilings[name].columns, tilings[name].padded_columns) for name in ("up", "out", "down"))
-    qkv, shares = ((n, pl.cdiv(n, 256) * 256) for n in (tilings["qkv"].rows, schedule.head_shares))
-    boxes = Mailboxes(
-        _Box(layers + 1, INPUT + tilings["down"].cuts, *stream, jnp.float32),
-        _Box(layers, 2, *stream, dtype) if is_batch else None,
-        _Box(layers, 1, *qkv, dtype),
-        _Box(layers, splits, *heads, dtype),
-        _Box(layers, splits, *heads, jnp.float32) if splits > 1 else None,
-        _Box(layers, 1, *hidden, dtype),
-        _Box(1, 1, *stream, head_dtype) if is_batch else None,
-        _Box(1, outliers, 1, 256, jnp.float32) if is_batch and outliers else None,
-        _Box(1, 3, *shares, jnp.float32),
-        _Box(1, 1, 1, 256, jnp.float32),
-    )
-    used = [box for box in boxes if box is not None]
-
-    def clear(ref: Ref, box: _Box, row: jax.Array) -> None:
-        layout = row_layout(box.padded)
-        column = plgpu.broadcasted_iota(jnp.int32, (box.padded,), 0, layout=layout)
-        bits = jnp.where(column < jnp.where(row < schedule.batch, box.columns, 0), -1, 0)
-        pattern = lax.bitcast_convert_type(bits.astype(f"int{8 * ref.dtype.itemsize}"), ref.dtype)
-        for index in range(box.boxes):
-            ref[index, row] = pattern
-
-    def body(_: Ref, *refs: Ref) -> None:
-        layer, row = mosaic.axis_index("layer"), mosaic.axis_index("row")
-        for ref, box in zip(refs, used, strict=True):
-            pl.when(layer < box.layers)(functools.partial(clear, ref.at[layer], box, row))
-
-    arrays = iter(
-        mosaic.launch(
-            body,
-            name="empty_mailboxes",
-            interpret=schedule.interpret,
-            params={"lowering_semantics": plgpu.LoweringSemantics.Lane},
-            out_type=[jax.ShapeDtypeStruct((b.layers, b.boxes, schedule.rows, b.padded), b.dtype) for b in used],
-            grid=(layers + 1, schedule.rows),
-            grid_names=("layer", "row"),
-        )(step)
-    )
-    return Mailboxes(*(None if box is None else next(arrays) for box in boxes))
-
-
-def row_layout(columns: int) -> Any:
-    """Of one row [256n], shared among all the threads."""
-    return mosaic.row_layout(1, 4, 32, 2 if columns % 512 else 4).reduce(0)
 
 
 def warp_index() -> jax.Array:
@@ -121,15 +47,46 @@ def warp_index() -> jax.Array:
     return index()
 
 
-def was_written(value: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(value, jnp.int32) != -1
-
-
 @dataclasses.dataclass(frozen=True)
 class Exchange:
-    abort_flag: Ref  # a float32 mailbox, written by the first reader to give up. Then all the others give up too.
+    abort_flag: Ref  # set by the first reader to give up. Then all the others give up too.
     spin_limit: int  # polls before a reader gives up
     interpret: bool
+
+    def arrive(self, counter: Ref) -> None:
+        """At a barrier, once all this worker's threads have."""
+        if self.interpret:
+            return
+
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
+        def add_one(_: Any, counter: ir.Value) -> None:
+            mgpu.warpgroup_barrier()
+            run_ptx("@$0 red.release.gpu.global.add.u32 [$1], 1;", thread_index() < 1, mgpu.utils.memref_ptr(counter))
+
+        add_one(counter)
+
+    def wait(self, counter: Ref, arrivals: Any, *, is_producer: bool = False) -> None:
+        """Until there have been this many. A consumer's first warp polls for the others, but each of a producer's does.
+
+        A producer's bulk copies then see what was written before the barrier, too.
+        """
+        if self.interpret:
+            return
+
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType(), SCALAR))
+        def poll(_: Any, counter: ir.Value, abort_flag: ir.Value, arrivals: Any) -> None:
+            polls, pointers = (
+                thread_index() < (128 if is_producer else 32),
+                map(mgpu.utils.memref_ptr, (counter, abort_flag)),
+            )
+            run_ptx(_barrier_ptx(self.spin_limit), polls, Integer.of(arrivals), *pointers)
+            if is_producer:
+                run_ptx("fence.proxy.async.global;")
+            else:
+                mgpu.warpgroup_barrier()
+
+        with jax.named_scope("wait"):
+            poll(counter, self.abort_flag, jnp.int32(arrivals))
 
     def publish(self, ref: Ref, value: jax.Array, layout: Any) -> None:
         """Writes `value`, which must come out of arithmetic, to a mailbox."""
@@ -140,10 +97,12 @@ class Exchange:
 
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout))
         def store(_: Any, memref: ir.Value, array: Any) -> None:
+            # Warps that only repeat another's values keep quiet. A late copy could land in an emptied mailbox.
+            writes = thread_index() < mosaic.WARPGROUP // getattr(array.layout.warp_dims[0], "times", 1)
             for address, register in zip(_addresses(memref, array.layout), array.registers.flat, strict=True):
                 words = to_words(register)
-                code = f"st.relaxed.gpu.global{_access(len(words))} [$0], {_operands(1, len(words))};"
-                run_ptx(code, address, *words)
+                code = f"@$0 st.relaxed.gpu.global{_access(len(words))} [$1], {_operands(2, len(words))};"
+                run_ptx(code, writes, address, *words)
 
         store(ref, value)
 
@@ -220,18 +179,42 @@ def _poll_ptx(widths: list[int], spin_limit: int, is_shared: bool) -> str:
         setp.eq.u32 waiting, word, 0xffffffff;
         vote.sync.any.pred waiting, waiting, 0xffffffff;
         @!waiting bra.uni done;
+        {_again_or_abort(polls, abort_flag, spin_limit)}
+    done:
+    }}"""
+
+
+def _barrier_ptx(spin_limit: int) -> str:
+    """Operands: whether this warp polls, the count to wait for, the counter's pointer, the flag's."""
+    return f"""{{
+        .reg .pred retry;
+        .reg .b32 word, polls;
+        @!$0 bra.uni done;
+        mov.u32 polls, 0;
+    again:
+        ld.acquire.gpu.global.u32 word, [$2];
+        setp.lt.u32 retry, word, $1;
+        vote.sync.any.pred retry, retry, 0xffffffff;
+        @!retry bra.uni done;
+        {_again_or_abort("polls", "$3", spin_limit)}
+    done:
+    }}"""
+
+
+def _again_or_abort(polls: str, abort_flag: str, spin_limit: int) -> str:
+    """The end of a turn of a spin. It goes back to `again`, unless it or another reader has waited too long."""
+    return f"""
         add.u32 {polls}, {polls}, 1;
         and.b32 word, {polls}, {_POLLS_PER_ABORT_CHECK - 1};
         setp.ne.u32 retry, word, 0;
         @retry bra.uni again;
         ld.relaxed.gpu.global.b32 word, [{abort_flag}];
-        setp.eq.u32 retry, word, 0xffffffff;
+        setp.eq.u32 retry, word, 0;
         setp.lt.and.u32 retry, {polls}, {spin_limit}, retry;
         vote.sync.all.pred retry, retry, 0xffffffff;
         @retry bra.uni again;
-        st.relaxed.gpu.global.b32 [{abort_flag}], 0;
-    done:
-    }}"""
+        st.relaxed.gpu.global.b32 [{abort_flag}], 1;
+    """
 
 
 def _access(words: int) -> str:

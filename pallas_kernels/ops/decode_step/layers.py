@@ -1,7 +1,8 @@
-"""The phases from the embedding to the last layer's output, but for attention. Each function is one task."""
+"""The phases up to the last layer's output, but for attention. Each function is one task."""
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,10 +15,11 @@ from pallas_kernels.common import mosaic
 from pallas_kernels.common.activations import MOSAIC_ACTIVATIONS
 from pallas_kernels.common.mosaic import Ref, filled
 from pallas_kernels.common.quantized import Int8Matrix
+from pallas_kernels.ops.decode_step import emptying
 from pallas_kernels.ops.decode_step.consumer import BEFORE_ATTENTION, BEFORE_MLP, Consumer, total
-from pallas_kernels.ops.decode_step.exchange import AFTER_ATTENTION, INPUT, row_layout
+from pallas_kernels.ops.decode_step.mailboxes import AFTER_ATTENTION, INPUT, row_layout
 from pallas_kernels.ops.decode_step.multiply import Input, Multiply
-from pallas_kernels.ops.decode_step.schedule import Task, Tile
+from pallas_kernels.ops.decode_step.schedule import LENGTHS, Task, Tile
 from pallas_kernels.ops.decode_step.weights import outliers_of
 from pallas_kernels.ops.embedding.kernel import table_row
 
@@ -26,26 +28,34 @@ _EMBEDDING = mosaic.row_layout(1, 1, 32, 2)  # [1, 64m]
 
 def tasks(consumer: Consumer) -> dict[str, Task]:
     norms = {"attention_norm": BEFORE_ATTENTION, "mlp_norm": BEFORE_MLP}
-    others: dict[str, Task] = {task.__name__: functools.partial(task, consumer) for task in (embed, qkv, out, up, down)}
+    plain: list[Callable[..., jax.Array]] = [emptying.check_emptied, qkv, out, up, down]
+    others: dict[str, Task] = {task.__name__: functools.partial(task, consumer) for task in plain}
     return others | {name: functools.partial(norm, consumer, which) for name, which in norms.items()}
 
 
-def embed(consumer: Consumer, layer: Any, row: jax.Array, slots: jax.Array) -> jax.Array:
-    """One row's token and position -> the first layer's input. A bad id or position gives NaN."""
+def embed(consumer: Consumer, _: Any, row: jax.Array, slots: jax.Array) -> jax.Array:
+    """The token that a row came with -> the first layer's input."""
+    publish_embedding(consumer, row, consumer.inputs.token[row], 0)
+    return slots
+
+
+def publish_embedding(consumer: Consumer, row: jax.Array, token: jax.Array, step: Any) -> None:
+    """Of a token and its position in this step. A bad id or position gives NaN."""
     inputs, positions = consumer.inputs, consumer.inputs.position_table
-    x = _token_row(inputs.token_table, inputs.token[row], consumer.schedule.vocab_size)
+    x = _token_row(inputs.token_table, token, consumer.schedule.vocab_size)
     if positions is not None:
-        x += table_row(positions, inputs.lengths[row], positions.shape[0], _EMBEDDING)
-    for index, box in enumerate(consumer.layer_input(layer)):
+        x += table_row(positions, inputs.control[LENGTHS, row] + step, positions.shape[0], _EMBEDDING)
+    for index, box in enumerate(consumer.layer_input(0)):
         part = filled(x.shape, 0, _EMBEDDING) if index else x
         consumer.mail.publish(box.at[pl.ds(row, 1), : x.shape[1]], part, _EMBEDDING)
-    return slots
 
 
 def norm(consumer: Consumer, which: int, layer: Any, row: jax.Array, slots: jax.Array) -> jax.Array:
     """One row of the residual stream -> its norm, for batches of several rows."""
     x = consumer.normed(which, layer, row)
-    consumer.mail.publish(consumer.boxes.normed.at[layer, which, row], x, row_layout(len(x)))
+    consumer.mail.publish(consumer.boxes.of(layer).normed.at[which, row], x, row_layout(len(x)))
+    if which == BEFORE_ATTENTION:
+        emptying.previous(consumer, layer, row)
     return slots
 
 
@@ -54,7 +64,9 @@ def qkv(consumer: Consumer, layer: Any, task: jax.Array, slots: jax.Array) -> ja
     tile = consumer.schedule.tile("qkv", layer, task)
     multiply, slots = _prepare(consumer, tile, slots)
     (y,) = multiply(_norm_input(consumer, BEFORE_ATTENTION, tile))
-    consumer.publish(consumer.boxes.qkv.at[layer, 0], tile, y)
+    consumer.publish(consumer.boxes.of(layer).qkv.at[0], tile, y)
+    if consumer.boxes.normed is None:
+        pl.when(task == consumer.schedule.tilings["qkv"].tiles - 1)(lambda: emptying.previous(consumer, layer, 0))
     return slots
 
 
@@ -64,10 +76,10 @@ def out(consumer: Consumer, layer: Any, task: jax.Array, slots: jax.Array) -> ja
     multiply, slots = _prepare(consumer, tile, slots)
     x = total(consumer.receive(consumer.layer_input(layer), tile))
     if boxes.lse is None:
-        (y,) = multiply(consumer.input(boxes.attended.at[layer, 0], tile))
+        (y,) = multiply(consumer.input(boxes.of(layer).attended.at[0], tile))
     else:
-        (y,) = multiply(consumer.lone_input(consumer.scratch.x, tile, lambda: _joined(consumer, layer)))
-    consumer.publish(boxes.residuals.at[layer, AFTER_ATTENTION], tile, x + y)
+        (y,) = multiply(consumer.lone_input(tile, lambda: _joined(consumer, layer)))
+    consumer.publish(boxes.of(layer).residuals.at[AFTER_ATTENTION], tile, x + y)
     return slots
 
 
@@ -79,21 +91,21 @@ def up(consumer: Consumer, layer: Any, task: jax.Array, slots: jax.Array) -> jax
     hidden = functools.reduce(operator.mul, gated, MOSAIC_ACTIVATIONS[block.activation](first))
     if block.hidden % hidden.shape[1]:  # The last task runs on into the mailbox's padding.
         hidden = jnp.where(consumer.columns(tile) < block.hidden, hidden, 0.0)
-    consumer.publish(consumer.boxes.hidden.at[layer, 0], tile, hidden)
+    consumer.publish(consumer.boxes.of(layer).hidden.at[0], tile, hidden)
     return slots
 
 
 def down(consumer: Consumer, layer: Any, task: jax.Array, slots: jax.Array) -> jax.Array:
     """A cut of the hidden units -> their share of some columns of the next layer's input. The first cut's adds x."""
-    tile, residuals = consumer.schedule.tile("down", layer, task), consumer.boxes.residuals
+    tile, boxes = consumer.schedule.tile("down", layer, task), consumer.boxes
     multiply, slots = _prepare(consumer, tile, slots)
     x = lax.cond(
         tile.cut == 0,
-        lambda: consumer.receive([residuals.at[layer, AFTER_ATTENTION]], tile)[0],
+        lambda: consumer.receive([boxes.of(layer).residuals.at[AFTER_ATTENTION]], tile)[0],
         lambda: filled(consumer.shape(tile), 0, consumer.layout(tile)),
     )
-    (y,) = multiply(consumer.input(consumer.boxes.hidden.at[layer, 0], tile))
-    consumer.publish(residuals.at[layer + 1, INPUT + tile.cut], tile, x + y)
+    (y,) = multiply(consumer.input(boxes.of(layer).hidden.at[0], tile))
+    consumer.publish(boxes.of(layer + 1).residuals.at[INPUT + tile.cut], tile, x + y)
     return slots
 
 
@@ -118,14 +130,14 @@ def _prepare(consumer: Consumer, tile: Tile, slots: jax.Array) -> tuple[Multiply
 
 def _norm_input(consumer: Consumer, which: int, tile: Tile) -> Input:
     if consumer.boxes.normed is None:
-        return consumer.lone_input(consumer.scratch.x, tile, lambda: consumer.normed(which, tile.layer, 0))
-    return consumer.input(consumer.boxes.normed.at[tile.layer, which], tile)
+        return consumer.lone_input(tile, lambda: consumer.normed(which, tile.layer, 0))
+    return consumer.input(consumer.boxes.of(tile.layer).normed.at[which], tile)
 
 
 def _joined(consumer: Consumer, layer: Any) -> jax.Array:
     """Joins a lone row's splits of attention, each under its share of the softmax's sum."""
-    splits, arrays = consumer.schedule.tuning.splits, (consumer.boxes.lse, consumer.boxes.attended)
-    boxes = [array.at[layer, split, 0] for array in arrays for split in range(splits)]
+    splits, own = consumer.schedule.tuning.splits, consumer.boxes.of(layer)
+    boxes = [array.at[split, 0] for array in (own.lse, own.attended) for split in range(splits)]
     received = [x.astype(jnp.float32) for x in consumer.receive_rows(boxes)]
     logs, outputs = received[:splits], received[splits:]
     largest = functools.reduce(jnp.maximum, logs)

@@ -1,7 +1,7 @@
 """The producer: it streams into a worker's ring whatever that worker's tasks will multiply or attend to.
 
-Weights and cached keys do not depend on this step's activations. So it waits for no other worker, and runs as far ahead
-of the consumer as the ring allows, across phases and layers.
+Weights and cached keys do not depend on this step's activations. So within a step it waits for no other worker, and
+runs as far ahead of the consumer as the ring allows, across phases and layers.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.common.mosaic import Ref, div, rem
 from pallas_kernels.ops.decode_step.ring import Copy, Log, Ring
-from pallas_kernels.ops.decode_step.schedule import Inputs, Schedule, Tile
+from pallas_kernels.ops.decode_step.schedule import Inputs, Schedule, Task, Tile
 from pallas_kernels.ops.decode_step.softmax import PIECE_PADDING, PIECES
 from pallas_kernels.ops.decode_step.weights import MATRICES
 
@@ -29,9 +29,11 @@ class Producer:
     ring: Ring | Log
     warps: int
 
-    def run(self, worker: jax.Array, only: jax.Array | None) -> None:
-        matrices = {name: functools.partial(self.matrix, name) for name in MATRICES}
-        self.schedule.run(worker, {**matrices, "attend": self.cache, "head": self.head}, only)
+    def run(self, worker: jax.Array, slots: jax.Array) -> jax.Array:
+        """One step's copies."""
+        tasks: dict[str, Task] = {name: functools.partial(self.matrix, name) for name in MATRICES}
+        slots = self.schedule.run_layers(worker, tasks | {"attend": self.cache}, slots)
+        return self.schedule.run("head", worker, self.head, slots)
 
     def matrix(self, name: str, layer: Any, task: jax.Array, slots: jax.Array) -> jax.Array:
         return self._tile(self.schedule.tile(name, layer, task), slots)

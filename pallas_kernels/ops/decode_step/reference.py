@@ -1,6 +1,6 @@
 """A whole decode step from the other ops' references: the definition that the persistent kernel answers to."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from pallas_kernels.common.activations import ACTIVATIONS
+from pallas_kernels.common.dispatch import as_varying, varying_axes
 from pallas_kernels.common.quantized import dequantized
 from pallas_kernels.ops.decode_attention.quantized import Cache
 from pallas_kernels.ops.decode_attention.reference import decode_attention
@@ -16,27 +17,92 @@ from pallas_kernels.ops.embedding.reference import embed
 from pallas_kernels.ops.linear.reference import affine
 from pallas_kernels.ops.norm.reference import layer_norm
 from pallas_kernels.ops.rope.reference import rotate
+from pallas_kernels.ops.sampling import noise
 
-type Rotation = tuple[jax.Array, jax.Array]  # the cos and sin [B, dim / 2] of each row's angles
+type Rotation = tuple[jax.Array, jax.Array]  # the cos and sin [steps, B, dim / 2] of each row's angles
+
+
+class Rows(NamedTuple):
+    """What each row brings."""
+
+    token: jax.Array  # [B]
+    lengths: jax.Array  # [B]
+    limits: jax.Array  # [B]: its steps, for all of which the cache has room
+    eos: jax.Array  # [B, n]
+    page_table: jax.Array | None
+    rotation: Rotation | None
+    temperature: jax.Array | None  # [B]
+    seeds: noise.Seed | None  # each [steps, B]
 
 
 class Step(NamedTuple):
-    logits: jax.Array  # [B, vocab_size], float32
+    """Where a row took no step, its token is 0 and its floats are NaN."""
+
+    logits: jax.Array  # [B, vocab_size], float32, of the last step that any row took
     normaliser: jax.Array  # [B]: their log-sum-exp
-    token: jax.Array  # [B]: the first id with the largest logit
-    logprob: jax.Array  # [B]: its log-probability
-    timed_out: jax.Array  # scalar: a worker gave up waiting for another, and the rest of this step is garbage
+    token: jax.Array  # [B], or with a `Loop` [B, steps]: the first id with the largest logit, or the one drawn
+    logprob: jax.Array  # the same: its log-probability
+    timed_out: jax.Array  # scalar: a worker gave up waiting for another, and the rest of this is garbage
     keys: Cache
     values: Cache
 
+    def within(self, limits: jax.Array) -> "Step":
+        """Blanks what lies past the steps [B] that each row took."""
+        took, took_last = jnp.arange(self.token.shape[1]) < limits[:, None], limits > 0
+        if self.token.shape[1] > 1:
+            took_last &= limits == limits.max()
+        return self._replace(
+            logits=jnp.where(took_last[:, None], self.logits, jnp.nan),
+            normaliser=jnp.where(took_last, self.normaliser, jnp.nan),
+            token=jnp.where(took, self.token, 0),
+            logprob=jnp.where(took, self.logprob, jnp.nan),
+        )
+
 
 def decode_step(
-    matrices: Matrices, stack: Stack, token: jax.Array, keys: Cache, values: Cache, lengths: jax.Array,
-    page_table: jax.Array | None, rotation: Rotation | None,
+    matrices: Matrices,
+    stack: Stack,
+    rows: Rows,
+    keys: Cache,
+    values: Cache,
+    *,
+    steps: int,
+    vocab_size: int,
+    **options: Any,
+) -> Step:
+    """keys, values [L, B or pages, K, slots, D] -> the `Step`, whose tokens are [B, steps]."""
+
+    def one_step(carry: tuple[Any, ...], step: jax.Array) -> tuple[Any, Any]:
+        token, limits, last, *cache = carry
+        rotation, seeds = jax.tree.map(lambda each: each[step], (rows.rotation, rows.seeds))
+        now = rows._replace(token=token, lengths=jnp.where(step < limits, rows.lengths + step, -1), rotation=rotation)
+        logits, *cache = _logits(matrices, stack, now, *cache, vocab_size=vocab_size, **options)
+        scores = logits
+        if rows.temperature is not None:
+            seed = seeds[0][:, None], seeds[1][:, None]
+            scores = noise.perturbed(logits, jnp.arange(vocab_size), rows.temperature[:, None], seed)
+        token, last = jax.lax.argmax(scores, 1, jnp.int32), jnp.where(step < limits.max(), logits, last)
+        limits = jnp.where((token[:, None] == rows.eos).any(1), jnp.minimum(limits, step + 2), limits)
+        logprob = jnp.take_along_axis(jax.nn.log_softmax(logits), token[:, None], 1)[:, 0]
+        return (token, limits, last, *cache), (token, logprob)
+
+    none = jnp.zeros((len(rows.token), vocab_size), jnp.promote_types(options["dtype"], jnp.float32))
+    axes = varying_axes((matrices, stack, rows, keys, values))
+    start = as_varying((rows.token, rows.limits, none, keys, values), axes)
+    (_, limits, logits, keys, values), (tokens, logprobs) = jax.lax.scan(
+        one_step, start, jnp.arange(steps, dtype=jnp.int32)
+    )
+    return Step(logits, jax.nn.logsumexp(logits, 1), tokens.T, logprobs.T, jnp.array(False), keys, values).within(
+        limits
+    )
+
+
+def _logits(
+    matrices: Matrices, stack: Stack, rows: Rows, keys: Cache, values: Cache,
     *, block: Block, dtype: np.dtype, vocab_size: int, window: int | None, epsilon: float,
-) -> Step:  # fmt: skip
-    """token, lengths [B] and keys, values [L, B or pages, K, slots, D] -> the `Step`."""
-    batch = len(token)
+) -> tuple[jax.Array, Cache, Cache]:  # fmt: skip
+    """One step, with its own rotation."""
+    batch, (token, lengths, _, _, page_table, rotation, *_) = len(rows.token), rows
     x = embed(token, lengths, dequantized(matrices.tokens, jnp.float32), matrices.positions, vocab_size=vocab_size)
 
     def vector(section: str, index: int) -> jax.Array:
@@ -73,6 +139,4 @@ def decode_step(
         hidden = ACTIVATIONS[block.activation](first) * (up[0] if block.gated else 1)
         x += dense(hidden.astype(dtype), layer, "down")
     head = dequantized(matrices.head, matrices.head_dtype(dtype))
-    logits = affine(norm(x, 2 * len(matrices.layers), head.dtype), head, None)[:, :vocab_size]
-    best, normaliser = jax.lax.argmax(logits, 1, jnp.int32), jax.nn.logsumexp(logits, 1)
-    return Step(logits, normaliser, best, logits.max(1) - normaliser, jnp.array(False), keys, values)
+    return affine(norm(x, 2 * len(matrices.layers), head.dtype), head, None)[:, :vocab_size], keys, values

@@ -4,16 +4,17 @@ docs/decode-kernel.md has the picture.
 """
 
 import dataclasses
-import functools
-import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.common import mosaic
 from pallas_kernels.common.mosaic import Ref, div, rem
 from pallas_kernels.common.quantized import Int8Matrix
 from pallas_kernels.ops.decode_step.tuning import Tiling, Tuning
@@ -21,6 +22,15 @@ from pallas_kernels.ops.decode_step.weights import Block, Stack
 
 # (layer, the task's index in its phase, slots of the ring used so far) -> slots used after it
 type Task = Callable[[Any, jax.Array, jax.Array], jax.Array]
+
+_FIRST_STEP = "empty_all", "embed"
+_EACH_LAYER = "check_emptied", "attention_norm", "qkv", "attend", "out", "mlp_norm", "up", "down"
+_LAST = "last_norm", "empty_last", "head", "choose"
+_PHASES = _FIRST_STEP + _EACH_LAYER + _LAST
+# The rows of `Inputs.control`. The abort flag and the three counters are a word each, and start as zeros.
+# If rows draw at random, the temperatures' bits follow, and two rows of seeds a step. The EOS ids come last.
+LENGTHS, LIMITS, ABORT_FLAG, BEFORE_HEAD, AFTER_HEAD, EMPTIED, TEMPERATURE, SEEDS = range(8)
+IN_A_WARP = mosaic.row_layout(1, 1, 32, 1)  # [1, 32n]. Each warp has it all, so a reduction needs no shared memory.
 
 
 class Inputs(NamedTuple):
@@ -30,17 +40,20 @@ class Inputs(NamedTuple):
     position_table: Ref  # or None
     int8_head: Int8Matrix | None  # for its scales and its outliers
     token: Ref  # [B]
-    lengths: Ref  # [B]
     page_table: Ref  # [B, pages a row], or None
-    rotation: Ref  # [B, 2, dim]: what multiplies a head, and the same head with its halves swapped. Or None.
+    rotation: Ref  # [steps, B, 2, dim]: what multiplies a head, and the same head with its halves swapped. Or None.
+    control: Ref  # int32 [n, B padded to 32m]. It is one array because each would cost a launch to make.
 
 
 class Outputs(NamedTuple):
     caches: list[Ref]  # the keys' arrays and then the values', each [layers * pages * kv_heads, page_size, ...]
-    logits: Ref  # [rows, padded vocabulary]
+    control: Ref  # where the limits are lowered, and the barriers count
+    last_normed: Ref  # [rows, padded width]: the head's input
+    partial: Ref  # [fields, rows, shares of the vocabulary]: each share's `head.PartialChoice`
+    logits: Ref  # [rows, padded vocabulary], of the last step
     normaliser: Ref  # [B]
-    token: Ref  # [B]
-    logprob: Ref  # [B]
+    token: Ref  # [steps, B]
+    logprob: Ref  # [steps, B]
 
 
 class Tile(NamedTuple):
@@ -65,14 +78,14 @@ class Keys(NamedTuple):
     slots: jax.Array
     first: jax.Array
     end: jax.Array
-    has_room: jax.Array  # for the new token, at `end`
+    is_live: jax.Array  # whether the row takes this step, and so has a new token to put at `end`
 
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """Tasks are numbered through the whole step, and task n goes to worker n % workers.
+    """Tasks go to the workers in turn.
 
-    A task needs only tasks with lower numbers, and a worker takes its own in order, so the lowest unfinished task can
+    A task needs only tasks of earlier phases, and a worker takes its own in order, so the earliest unfinished task can
     always run: with every block resident, nothing deadlocks.
     """
 
@@ -84,97 +97,137 @@ class Schedule:
     batch: int
     pages: int  # With no page table, each row has one.
     page_size: int
-    capacity: int  # of a row
     cache_bits: int
     keys_per_slot: int
     vocab_size: int
     window: int | None
     epsilon: float
+    steps: int  # the most in a launch
+    draws: bool
+    eos_ids: int
     interpret: bool
+    # Inside the kernel:
+    step: Any = 0
+    live: Any = 1  # the rows that have tasks in this step. None after them takes it.
+    only: Any = None  # for the interpreter: the one phase that is to run, and its layer
 
     @property
     def workers(self) -> int:
         return self.blocks * self.tuning.workers_per_block
 
     @property
-    def groups(self) -> int:
-        return pl.cdiv(self.batch, self.tuning.group)
-
-    @property
     def rows(self) -> int:
         """The batch, padded to whole groups."""
-        return self.groups * self.tuning.group
+        return pl.cdiv(self.batch, self.tuning.group) * self.tuning.group
 
     @property
-    def head_shares(self) -> int:
+    def groups(self) -> Any:
+        """Of the live rows."""
+        return 1 if self.rows == self.tuning.group else div(self.live + self.tuning.group - 1, self.tuning.group)
+
+    @property
+    def head_shares(self) -> Any:
         """The workers that share the vocabulary, for each group."""
-        return max(self.workers // self.groups, 1)
+        return jnp.maximum(div(self.workers, self.groups), 1)
 
     @property
-    def head_tasks(self) -> int:
-        return self.head_shares * self.groups
-
-    def _phases(self) -> tuple[dict[str, int], dict[str, int], dict[str, int]]:
-        """The tasks in each phase: before the layers, of one layer, and after them."""
-        # Every reader normalises a lone row for itself, which saves an exchange. More rows would be too much to read.
-        norms = self.batch if self.batch > 1 else 0
-        tasks = {name: tiling.tiles * tiling.cuts * self.groups for name, tiling in self.tilings.items()}
-        layer = {
-            "attention_norm": norms,
-            "qkv": tasks["qkv"],
-            "attend": self.batch * self.block.heads * self.tuning.splits,
-            "out": tasks["out"],
-            "mlp_norm": norms,
-            "up": tasks["up"],
-            "down": tasks["down"],
-        }
-        ending = {"last_norm": norms, "head": self.head_tasks, "argmax": self.batch}
-        return {"embed": self.batch}, {k: n for k, n in layer.items() if n}, {k: n for k, n in ending.items() if n}
+    def sets(self) -> int:
+        """Of mailboxes, as `emptying` explains."""
+        return min(3, self.layers + 1) if self.batch > 1 else self.layers + 1
 
     @property
-    def phase_count(self) -> int:
-        before, layer, after = self._phases()
-        return len(before) + self.layers * len(layer) + len(after)
+    def reuses_sets(self) -> bool:
+        return self.sets <= self.layers
 
-    def has_room(self, length: jax.Array) -> jax.Array:
-        return (length >= 0) & (length < self.capacity)
+    def has(self, phase: str) -> bool:
+        """Every reader normalises a lone row for itself, which saves two exchanges a layer."""
+        if phase in ("attention_norm", "mlp_norm"):
+            return self.batch > 1
+        if phase == "check_emptied":
+            return self.reuses_sets and not self.interpret
+        return self.steps > 1 or phase != "empty_last"
 
-    def is_needed(self, inputs: Inputs) -> jax.Array:
-        """If no row has room for a token, every result is NaN, and no task need run."""
-        return functools.reduce(operator.or_, (self.has_room(inputs.lengths[row]) for row in range(self.batch)))
+    def _count(self, phase: str) -> Any:
+        """Of its tasks."""
+        if phase == "empty_all":
+            return self.sets * self.groups * self.tuning.group
+        if phase == "check_emptied":
+            return self.workers
+        if phase == "head":
+            return self.head_shares * self.groups
+        if tiling := self.tilings.get(phase):
+            return tiling.tiles * tiling.cuts * self.groups
+        return self.live * {"attend": self.block.heads * self.tuning.splits, "empty_last": 2}.get(phase, 1)
 
-    def run(self, worker: jax.Array, tasks: Mapping[str, Task], only: jax.Array | None) -> None:
-        """Runs a worker's share of the phases named in `tasks`, or of phase number `only`."""
-        (before, each_layer, after), workers = self._phases(), self.workers
+    def goes_on(self, inputs: Inputs) -> jax.Array:
+        """Whether there is a step after this one. That is settled once every worker has finished the layers."""
+        return self._live_rows(inputs, self.step + 1) > 0 if self.steps > 1 else jnp.bool_(False)
 
-        def run_phases(phases: dict[str, int], layer: Any, phase: Any, numbered: Any, slots: jax.Array) -> jax.Array:
-            for name, count in phases.items():
+    def _live_rows(self, inputs: Inputs, step: Any) -> jax.Array:
+        if self.batch == 1:
+            return (inputs.control[LIMITS, 0] > step).astype(jnp.int32)
+        limits = plgpu.load(inputs.control.at[pl.ds(LIMITS, 1)], layout=IN_A_WARP, optimized=False)
+        rows = plgpu.broadcasted_iota(jnp.int32, limits.shape, 1, layout=IN_A_WARP)
+        return jnp.where(limits > step, rows + 1, 0).max(axis=1).max()
+
+    def run_steps(self, inputs: Inputs, one_step: Callable[["Schedule", jax.Array], jax.Array]) -> None:
+        """Folds `one_step(its schedule, the slots of the ring used so far)`, until no row has a step left."""
+        size, at_first = self.tuning.group, self._live_rows(inputs, 0)
+
+        def live_at(step: Any) -> jax.Array:
+            """Only whole groups drop out, since the others would wait for a row whose mailboxes have been emptied."""
+            return jnp.minimum(div(self._live_rows(inputs, step) + size - 1, size) * size, at_first)
+
+        def turn(state: tuple[Any, ...]) -> tuple[Any, ...]:
+            step, live, slots = state
+            slots = one_step(dataclasses.replace(self, step=step, live=live if self.batch > 1 else 1), slots)
+            return step + 1, jnp.int32(0) if self.interpret else live_at(step + 1), slots
+
+        start = jnp.int32(self.step), live_at(self.step), jnp.int32(0)
+        lax.while_loop(lambda state: state[1] > 0, turn, start)
+
+    def run_layers(self, worker: jax.Array, tasks: Mapping[str, Task], slots: jax.Array) -> jax.Array:
+        """A worker's share of those phases of each layer that are in `tasks`."""
+        phases = list(filter(self.has, _EACH_LAYER))
+        counts = list(map(self._count, phases))
+
+        def one_layer(layer: jax.Array, slots: jax.Array) -> jax.Array:
+            for index, name in enumerate(phases):
                 if name in tasks:
-                    first = rem(worker + workers - rem(numbered, workers), workers)
-                    end = count if only is None else jnp.where(phase == only, count, 0)
-                    slots = self._run_tasks(name, tasks[name], layer, first, end, slots)
-                phase, numbered = phase + 1, numbered + count
+                    before = self.live + layer * sum(counts) + sum(counts[:index])
+                    slots = self.run(name, worker, tasks[name], slots, layer, before)
             return slots
 
-        def counts(layer: Any) -> tuple[Any, Any]:
-            """The phases and the tasks before a layer."""
-            return len(before) + layer * len(each_layer), sum(before.values()) + layer * sum(each_layer.values())
+        return lax.fori_loop(0, self.layers, one_layer, slots)
 
-        slots = run_phases(before, 0, 0, 0, jnp.int32(0))
-        slots = lax.fori_loop(0, self.layers, lambda i, slots: run_phases(each_layer, i, *counts(i), slots), slots)
-        run_phases(after, self.layers, *counts(self.layers), slots)
+    def run(self, name: str, worker: jax.Array, task: Task, slots: Any, layer: Any = 0, before: Any = 0) -> jax.Array:
+        """A worker's share of one phase, whose first task has number `before`."""
+        if not self.has(name):
+            return slots
+        first, end = rem(worker + self.workers - rem(before, self.workers), self.workers), self._count(name)
+        if self.only is not None:
+            end = jnp.where((self.only[0] == _PHASES.index(name)) & (self.only[1] == layer), end, 0)
 
-    def _run_tasks(self, name: str, task: Task, layer: Any, first: jax.Array, end: Any, slots: jax.Array) -> jax.Array:
         def one_task(index: jax.Array, slots: jax.Array) -> jax.Array:
             with jax.named_scope(name):  # a span in Mosaic's in-kernel profiler
                 return task(layer, first + index * self.workers, slots)
 
-        return lax.fori_loop(0, _strides(first, end, self.workers), one_task, slots)
+        return lax.fori_loop(0, _strides(first, end, self.workers), one_task, jnp.int32(slots))
+
+    def launches(self) -> np.ndarray:
+        """For the interpreter, [n, 3]: each phase in turn, as (its place in `_PHASES`, its layer, its step)."""
+        each_step = [(name, layer) for layer in range(self.layers) for name in _EACH_LAYER] + [
+            (name, 0) for name in _LAST
+        ]
+        order = [(name, 0, 0) for name in _FIRST_STEP] + [
+            (*one, step) for step in range(self.steps) for one in each_step
+        ]
+        return np.array([(_PHASES.index(name), *rest) for name, *rest in order if self.has(name)], np.int32)
 
     def tile(self, matrix: str, layer: Any, task: jax.Array) -> Tile:
         """Neighbouring tasks take the same weights for other groups, so that those are read from memory once."""
         tiling, groups = self.tilings[matrix], self.groups
-        index, rows = div(task, groups), pl.ds(rem(task, groups) * tiling.group if groups > 1 else 0, tiling.group)
+        index, rows = div(task, groups), pl.ds(rem(task, groups) * tiling.group, tiling.group)
         if tiling.cuts > 1:
             return Tile(matrix, layer, div(index, tiling.cuts) * tiling.outputs, rem(index, tiling.cuts), rows, True)
         return Tile(matrix, layer, index * tiling.outputs, 0, rows, tiling.tiles <= self.workers or task < self.workers)
@@ -198,15 +251,14 @@ class Schedule:
         """What an attention task reads."""
         heads, splits, size = self.block.heads, self.tuning.splits, self.keys_per_slot
         row, head, split = div(task, splits * heads), rem(div(task, splits), heads), rem(task, splits)
-        length = inputs.lengths[row]
-        has_room = self.has_room(length)
-        end = jnp.where(has_room, length, 0)
+        is_live = self.step < inputs.control[LIMITS, row]
+        end = jnp.where(is_live, inputs.control[LENGTHS, row] + self.step, 0)
         first = jnp.int32(0) if self.window is None else jnp.maximum(end - self.window, 0)
         start = first - rem(first, size)  # A slot must not straddle two pages.
         slots = div(end - start + (size - 1), size)
         before, after = (div(slots * n, splits) for n in (split, split + 1))
         kv_head = div(head, heads // self.block.kv_heads)
-        return Keys(row, head, kv_head, split, start + before * size, after - before, first, end, has_room)
+        return Keys(row, head, kv_head, split, start + before * size, after - before, first, end, is_live)
 
     def place(self, inputs: Inputs, layer: Any, keys: Keys, token: Any) -> tuple[jax.Array, jax.Array]:
         """Where one of a row's tokens lies, along the first two axes of `Outputs.caches`."""

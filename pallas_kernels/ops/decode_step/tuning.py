@@ -51,7 +51,7 @@ class Tuning:
 
 
 def most_rows(block: Block) -> int:
-    most = next(rows for width, rows in _MOST_ROWS.items() if width >= max(block.width, block.heads * block.dim))
+    most = max((n for width, n in _MOST_ROWS.items() if width >= max(block.width, block.heads * block.dim)), default=0)
     return min(most, _MOST_GROUPED_ROWS) if block.kv_heads < block.heads else most
 
 
@@ -62,7 +62,8 @@ def tuning_for(block: Block, batch: int) -> Tuning:
         pl.cdiv(block.hidden, _DEEPEST if batch == 1 else 768), 8192 // block.width, 4
     )  # A norm holds a row of each cut in registers.
     outputs = Outputs(32, 16 if block.width <= 1600 else 32, 32, 32, 32)
-    batched = Tuning(2, 16, outputs, cuts, splits=1, key_slots=2, in_flight=InFlight(2, 4, 2), kept_bytes=0)
+    kept = _KEPT_BYTES // 2 if is_narrow else 0  # A batch's mailboxes need the rest.
+    batched = Tuning(2, 16, outputs, cuts, splits=1, key_slots=2, in_flight=InFlight(2, 4, 2), kept_bytes=kept)
     tuned = functools.partial(dataclasses.replace, batched)
     if batch == 1:
         lone = functools.partial(tuned, workers_per_block=1, group=1, kept_bytes=_KEPT_BYTES)
@@ -74,8 +75,9 @@ def tuning_for(block: Block, batch: int) -> Tuning:
     if batch <= 8:
         return tuned(group=8, key_slots=4, in_flight=InFlight(1 if is_narrow else 2, 2, 2), kept_bytes=_KEPT_BYTES)
     if batch <= 32 and is_narrow:
-        return tuned(in_flight=InFlight(1, 2, 2) if batch <= 16 else InFlight(2, 4, 4))
-    return tuned(outputs=Outputs(64, 32, 32 if block.gated else 64, 64, 64))
+        return tuned(in_flight=InFlight(1, 2, 2) if batch <= 16 else InFlight(2, 4, 3))
+    wide = Outputs(64, 32, 32 if block.gated else 64, 64, 64)
+    return tuned(outputs=wide, in_flight=InFlight(3, 6, 2)) if is_narrow else tuned(outputs=wide)
 
 
 @dataclasses.dataclass(frozen=True)
