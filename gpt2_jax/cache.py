@@ -1,7 +1,7 @@
 """The KV cache: an immutable pytree of every layer's keys and values, and attention that reads and extends it."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from gpt2_jax.models.model import Attend
 from pallas_kernels.common.backend import Preferred
 from pallas_kernels.common.mosaic import pad_to_multiples
 from pallas_kernels.ops.decode_attention import Cache, QuantizedCache
+from pallas_kernels.ops.decode_attention.quantized import written
 
 _LONGEST_DEFAULT = 4096  # A whole context of 131,072 would take gigabytes a row.
 
@@ -120,13 +121,13 @@ class KVCache:
             nonlocal keys, values
             _, k, v = (part[:, : self.max_length].swapaxes(1, 2) for part in model.split_heads(qkv))
             slots = (layer, slice(None), slice(None), slice(k.shape[2]))
-            keys, values = _written(keys, slots, k), _written(values, slots, v)
+            keys, values = written(keys, slots, k), written(values, slots, v)
             return model.attend(layer, qkv, scale, lengths=lengths)
 
         def attend_to_cache(layer: int, qkv: jax.Array, scale: float) -> jax.Array:
             nonlocal keys, values
             (q, k, v), slots = model.split_heads(qkv), (layer, jnp.arange(batch)[:, None], slice(None), positions)
-            keys, values = _written(keys, slots, k), _written(values, slots, v)
+            keys, values = written(keys, slots, k), written(values, slots, v)
             k, v = (_as_floats(part, layer, model.dtype).swapaxes(1, 2) for part in (keys, values))
             return ops.attention(
                 *(q.astype(k.dtype), k, v),
@@ -213,9 +214,3 @@ def _as_floats(cache: Cache, layer: int, dtype: DTypeLike) -> jax.Array:
     """One layer [B, kv_heads, slots, dim]. If it is quantised, it is given in `dtype`."""
     part = jax.tree.map(lambda array: array[layer], cache)
     return part.dequantize(dtype) if isinstance(part, QuantizedCache) else part
-
-
-def _written(cache: Cache, slots: tuple[Any, ...], new: jax.Array) -> Cache:
-    """The cache with vectors [..., dim] at `slots`, an index into its other axes. Those out of range are dropped."""
-    rounded = QuantizedCache.of(new, bits=cache.bits) if isinstance(cache, QuantizedCache) else new.astype(cache.dtype)
-    return jax.tree.map(lambda old, part: old.at[slots].set(part, mode="drop"), cache, rounded)

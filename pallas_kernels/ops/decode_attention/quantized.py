@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -57,6 +57,12 @@ class QuantizedCache:
 
 
 type Cache = jax.Array | QuantizedCache
+
+
+def written[C: Cache](cache: C, slots: tuple[Any, ...], new: jax.Array) -> C:
+    """The cache with vectors [..., dim] at `slots`, an index into its other axes. Those out of range are dropped."""
+    rounded = QuantizedCache.of(new, bits=cache.bits) if isinstance(cache, QuantizedCache) else new.astype(cache.dtype)
+    return jax.tree.map(lambda a, b: a.at[slots].set(b, mode="drop", wrap_negative_indices=False), cache, rounded)
 
 
 def _words(dim: int, bits: int) -> int:

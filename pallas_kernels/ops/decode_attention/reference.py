@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.ops.decode_attention.quantized import Cache, QuantizedCache
+from pallas_kernels.ops.decode_attention.quantized import Cache, QuantizedCache, written
 from pallas_kernels.ops.paged_attention.reference import attend_to_pages
 
 
@@ -34,7 +34,7 @@ def decode_attention[C: Cache](
     has_room &= (layer >= 0) & (layer < layers)
 
     slot = (layer, jnp.where(has_room, page, -1), slice(None), lengths % page_size)
-    keys, values = _append(keys, slot, k), _append(values, slot, v)
+    keys, values = written(keys, slot, k), written(values, slot, v)
     # Without this, XLA on a CPU repeats the append inside its readers, and copies the whole cache for each layer.
     keys, values = jax.lax.optimization_barrier((keys, values))
 
@@ -42,11 +42,6 @@ def decode_attention[C: Cache](
     attend = _over_every_slot if page_table is None else _over_live_pages
     out = attend(window, token, keys, values, jnp.where(has_room, lengths, 0), layer, page_table, scale)
     return jnp.where(has_room[:, None, None], out.reshape(q.shape), jnp.nan).astype(q.dtype), keys, values
-
-
-def _append[C: Cache](cache: C, slot: tuple[Any, ...], new: jax.Array) -> C:
-    stored = QuantizedCache.of(new, bits=cache.bits) if isinstance(cache, QuantizedCache) else new
-    return jax.tree.map(lambda a, b: a.at[slot].set(b, mode="drop", wrap_negative_indices=False), cache, stored)
 
 
 def _over_every_slot(

@@ -8,7 +8,7 @@ from jax import lax
 
 from pallas_kernels.common.backend import default_device
 from pallas_kernels.common.mosaic import NO_SCORE
-from pallas_kernels.ops.decode_attention.quantized import Cache, QuantizedCache
+from pallas_kernels.ops.decode_attention.quantized import Cache, QuantizedCache, written
 
 type Softmax = tuple[jax.Array, jax.Array, jax.Array]  # (row_max [...], row_sum [...], acc [..., D])
 
@@ -23,13 +23,7 @@ def write_pages[C: Cache](
     _, _, kv_heads, size, _ = keys.shape
     live = (jnp.arange(size) < lengths[:, None])[:, None, :, None]
     k, v = jnp.split(jnp.where(live, qkv[:, :, -2 * kv_heads :].swapaxes(1, 2), 0), 2, axis=1)
-
-    def written(cache: C, new: jax.Array) -> C:
-        rounded = QuantizedCache.of(new, bits=cache.bits) if isinstance(cache, QuantizedCache) else new
-        put = lambda old, part: old.at[layer, pages].set(part, mode="drop", wrap_negative_indices=False)  # noqa: E731
-        return jax.tree.map(put, cache, rounded)
-
-    return written(keys, k), written(values, v)
+    return written(keys, (layer, pages), k), written(values, (layer, pages), v)
 
 
 def paged_attention(
