@@ -152,7 +152,7 @@ class Runner:
             return functools.partial(Prediction.from_hidden, self.model, hidden), False, cache
         limits = jnp.ones_like(cache.lengths) if live is None else live.astype(jnp.int32)
         if like is None:
-            loop = persistent.Loop(1, limits, jnp.zeros((len(limits), 0), jnp.int32))
+            loop = persistent.Loop.one_step(limits)
         else:
             loop = like._replace(limits=limits, temperature=jax.tree.map(lambda hot: 0 * hot, like.temperature))
         step = self.kernel_loop(token, cache, loop)

@@ -87,6 +87,7 @@ def decode(
     """
     size, table, position = pool.tokens.shape[1], batch.page_table, batch.column("position")
     newest = _pages_at(table, position[:, None] // size)[:, 0], position % size
+    # Prefill knows no EOS ids, so one that it chose is still there in place of PAD.
     left = jnp.where((pool.tokens[newest][:, None] == batch.eos).any(1), PAD, pool.tokens[newest])
     token = jnp.where(batch.column("token") == IN_POOL, left, batch.column("token"))
     ids, live = pool.tokens.at[newest].set(token), (token != PAD) & (batch.column("steps") > 0)
@@ -176,9 +177,9 @@ def _run_op_by_op(launch: _Launch, cache: KVCache) -> tuple[Output, KVCache]:
 
 def _run_persistent(launch: _Launch, cache: KVCache) -> tuple[Output, KVCache]:
     """The persistent kernel's step is too short to branch in, so each need has a loop of its own."""
-    warped = launch.params(SAMPLE)
+    warped, processed, everything = (launch.params(need) for need in (SAMPLE, PROCESS, RANK))
     plain = warped._replace(sampling=Sampling(temperature=warped.sampling.temperature))
-    like, ranked = loop.kernel_loop(plain, launch.rows(plain)), launch.rows(launch.params(RANK)).output
+    like, ranked = loop.kernel_loop(plain, launch.rows(plain)), launch.rows(everything).output
 
     def branch(params: Params, cache: KVCache) -> tuple[Output, KVCache]:
         ranks, params = params.sampling.top_logprobs, params._replace(like=like)
@@ -189,8 +190,7 @@ def _run_persistent(launch: _Launch, cache: KVCache) -> tuple[Output, KVCache]:
     filters = is_filtered(*(getattr(warped.sampling, name) for name in WARPERS[1:])) & (warped.sampling.temperature > 0)
     is_short = launch.batch.column("steps").max() <= _FEW_STEPS
     index = jnp.where((launch.need <= SAMPLE) & ~filters.any(), 0, jnp.where(is_short | (launch.need == RANK), 2, 1))
-    each = plain, launch.params(PROCESS), launch.params(RANK)
-    return lax.switch(index, [functools.partial(branch, params) for params in each], cache)
+    return lax.switch(index, [functools.partial(branch, params) for params in (plain, processed, everything)], cache)
 
 
 def _pages_at(table: jax.Array, columns: jax.Array) -> jax.Array:

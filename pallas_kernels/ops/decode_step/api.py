@@ -27,6 +27,11 @@ class Loop(NamedTuple):
     temperature: jax.Array | None = None  # [B], to draw as `sample`'s kernel does. 0 or None is greedy.
     keys: jax.Array | None = None  # [B, steps], from `jax.random.key`, if there is a temperature
 
+    @classmethod
+    def one_step(cls, limits: jax.Array) -> "Loop":
+        """Greedy, for the rows whose limit is 1."""
+        return cls(1, limits, jnp.zeros((len(limits), 0), jnp.int32))
+
 
 def decode_step(
     matrices: Matrices,
@@ -98,7 +103,7 @@ def decode_step(
 
 def _checked(loop: Loop | None, batch: int) -> Loop:
     if loop is None:
-        return Loop(1, jnp.ones(batch, jnp.int32), jnp.zeros((batch, 0), jnp.int32))
+        return Loop.one_step(jnp.ones(batch, jnp.int32))
     shapes = [getattr(array, "shape", None) for array in loop[1:]]
     wanted = [(batch,), (batch, loop.eos.shape[-1]), (batch,), (batch, loop.steps)]
     if loop.steps < 1 or shapes not in (wanted, [*wanted[:2], None, None]):

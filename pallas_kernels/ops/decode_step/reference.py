@@ -92,9 +92,8 @@ def decode_step(
     (_, limits, logits, keys, values), (tokens, logprobs) = jax.lax.scan(
         one_step, start, jnp.arange(steps, dtype=jnp.int32)
     )
-    return Step(logits, jax.nn.logsumexp(logits, 1), tokens.T, logprobs.T, jnp.array(False), keys, values).within(
-        limits
-    )
+    result = Step(logits, jax.nn.logsumexp(logits, 1), tokens.T, logprobs.T, jnp.array(False), keys, values)
+    return result.within(limits)
 
 
 def _logits(
@@ -102,8 +101,8 @@ def _logits(
     *, block: Block, dtype: np.dtype, vocab_size: int, window: int | None, epsilon: float,
 ) -> tuple[jax.Array, Cache, Cache]:  # fmt: skip
     """One step, with its own rotation."""
-    batch, (token, lengths, _, _, page_table, rotation, *_) = len(rows.token), rows
-    x = embed(token, lengths, dequantized(matrices.tokens, jnp.float32), matrices.positions, vocab_size=vocab_size)
+    batch, lengths, page_table, rotation = len(rows.token), rows.lengths, rows.page_table, rows.rotation
+    x = embed(rows.token, lengths, dequantized(matrices.tokens, jnp.float32), matrices.positions, vocab_size=vocab_size)
 
     def vector(section: str, index: int) -> jax.Array:
         return stack.numbers[stack.start(section, index) :][: stack.size(section)]
