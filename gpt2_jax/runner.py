@@ -159,8 +159,10 @@ class Runner:
         prediction = Prediction(step.logits, step.normaliser, step.token[:, 0], step.logprob[:, 0])
         return lambda: prediction, step.timed_out, cache.holding(step.keys, step.values, cache.lengths + 1)
 
-    def kernel_loop(self, token: jax.Array, cache: KVCache, loop: persistent.Loop) -> persistent.Step:
-        """Steps that the persistent kernel takes in one launch, choosing each token itself."""
+    def kernel_loop(
+        self, token: jax.Array, cache: KVCache, loop: persistent.Loop, chooses: bool = True
+    ) -> persistent.Step:
+        """Steps that the persistent kernel takes in one launch."""
         assert self.stack is not None
         model = self.model
         return ops.decode_step(
@@ -173,6 +175,7 @@ class Runner:
             epsilon=model.ln_f.epsilon,
             **_rope(model),
             loop=loop._replace(limits=jnp.minimum(loop.limits, cache.max_length - cache.lengths)),
+            chooses=chooses,
             backend=Preferred(model.backend),  # A CPU's pages are too small for the interpreted kernel.
         )
 
@@ -223,8 +226,12 @@ def timeout_error(model: Model) -> TimeoutError:
 
 
 def _step(runner: Runner, token: jax.Array, cache: KVCache) -> tuple[jax.Array, Any, KVCache]:
-    predict, timed_out, cache = runner.decode(token, cache)
-    return jnp.where(timed_out, jnp.nan, predict().logits), timed_out, cache
+    if not runner.is_persistent:
+        predict, timed_out, cache = runner.decode(token, cache)
+        return predict().logits, timed_out, cache
+    step = runner.kernel_loop(token, cache, persistent.Loop.one_step(jnp.ones_like(cache.lengths)), chooses=False)
+    cache = cache.holding(step.keys, step.values, cache.lengths + 1)
+    return jnp.where(step.timed_out, jnp.nan, step.logits), step.timed_out, cache
 
 
 _jit_prefill = functools.partial(jax.jit, Runner.prefill, static_argnames="all_logits")

@@ -168,7 +168,7 @@ def times_out(monkeypatch):
 
     def give_up(*arguments, **options):
         step, late = decode_step(*arguments, **options), arguments[-1][0] >= 4
-        return step._replace(timed_out=late, token=jnp.where(late, 0, step.token))
+        return step._replace(timed_out=late, token=jax.tree.map(lambda token: jnp.where(late, 0, token), step.token))
 
     decode_step = runner.ops.decode_step
     monkeypatch.setattr(runner, "choose", choose)

@@ -123,9 +123,8 @@ def _row(settings: Settings) -> _Row:
     return row
 
 
-def is_greedy(settings: Settings) -> bool:
-    """Whether its tokens are just the model's likeliest."""
-    return _row(settings).columns[0] == GREEDY
+def need_of(settings: Settings) -> int:
+    return _row(settings).columns[0]
 
 
 def pack_decode(decode: list[tuple[Sequence, int]], shape: Shape) -> Batch:

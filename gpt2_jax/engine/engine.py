@@ -126,7 +126,8 @@ class Engine:
         if self._layout is not None and self._filled_by() is source.snapshot and self._device == source.device:
             return
         model, sizes = source.snapshot.runner.model, self.sizes(source)
-        layout = len(model.h), model.config.num_key_value_heads, model.config.head_dim, default_dtype(model), sizes
+        shape = len(model.h), model.config.num_key_value_heads, model.config.head_dim, model.config.vocab_size
+        layout = shape, default_dtype(model), sizes
         if layout != self._layout or source.device != self._device:
             self._executor, self._scheduler = (
                 Executor(sizes, self._launcher),

@@ -81,7 +81,7 @@ def _close(thread: threading.Thread, jobs: queue.SimpleQueue[Any], closed: threa
 
 
 class _Call(NamedTuple):
-    kind: str  # "prefill" or "decode"
+    kind: str  # "prefill", "draw" or "decode"
     program: Any
     runner: Runner
     arguments: tuple[Any, ...]  # those after the pool
@@ -113,10 +113,8 @@ class Executor:
         run = functools.partial(self._run, source, calls, reads=bool(plan.decode))
         if not is_idle or {steps for _, steps in plan.decode} != {1}:
             return self._worker.submit(run)
-        if first and first.limit > 1 and self._key(calls[-1]) not in self._seen:
-            self._lower(calls[-1])  # Python is then free for the next launch's program, while XLA compiles this one.
-            pages = calls[-1].shape[1]
-            self._worker.submit(lambda: self._lower(self._decode(source, [], 1, pages)).compile())
+        if first and first.limit > 1 and not self._seen.issuperset(map(self._key, calls)):
+            self._compile(source, calls, upcoming=self._decode(source, [], 1, calls[-1].shape[1]))
         done = Future[Any]()  # It is too short to be worth waking two threads.
         done.set_result(run())
         return done
@@ -126,6 +124,7 @@ class Executor:
         sizes = self.sizes
         calls = [self._decode(source, [], rows, pages) for rows in sizes.rows for pages in sizes.tables]
         calls += [self._prefill(source, [], chunk, pages) for chunk in sizes.chunks for pages in sizes.tables]
+        calls += [self._draw(source, [], pages) for pages in sizes.tables if sizes.choosing_rows]
         self._worker.submit(self._run, source, calls, False).result()
 
     def _starting_in_prefill(self, plan: Plan) -> Sequence | None:
@@ -144,6 +143,8 @@ class Executor:
         for part, chunk in sizes.in_chunks(prefill):
             pages = padded(sizes.tables, max(start for _, start in part) // sizes.page_size + 1)
             calls.append(self._prefill(source, part, chunk, pages, to_end=bool(first) and part[-1] == prefill[-1]))
+        if first and batch.need_of(first.settings) == batch.SAMPLE:
+            calls.append(self._draw(source, plan.decode, padded(sizes.tables, len(first.pages))))
         if decode:
             pages = padded(sizes.tables, max(len(sequence.pages) for sequence, _ in decode))
             calls.append(self._decode(source, decode, padded(sizes.rows, len(decode)), pages))
@@ -153,6 +154,11 @@ class Executor:
         packed = batch.pack_prefill(prefill, chunk.rows, chunk.width, pages, self.sizes.page_size, to_end)
         arguments = packed, source.unused_ids, chunk
         return _Call("prefill", programs.PREFILL, source.snapshot.runner, arguments, (chunk.rows, pages, chunk.width))
+
+    def _draw(self, source: Source, decode: list[tuple[Sequence, int]], pages: int) -> _Call:
+        runner, static = source.snapshot.runner, programs.Static(1, 0, None, only_draws=True)
+        packed = batch.pack_decode(decode, batch.Shape(1, pages, 1, runner.config.vocab_size))
+        return _Call("draw", programs.DECODE[True], runner, (packed, source.unused_ids, static), (1, pages))
 
     def _decode(self, source: Source, decode: list[tuple[Sequence, int]], rows: int, pages: int) -> _Call:
         runner, steps = source.snapshot.for_decoding(rows, pages * self.sizes.page_size), self.sizes.most_steps(rows)
@@ -177,12 +183,13 @@ class Executor:
         return call.program.lower(call.runner, self._pool, *call.arguments)
 
     def _key(self, call: _Call) -> tuple[Any, ...]:
-        return call.program, call.runner.structure, self._pool.tokens.shape, call.shape
+        return call.kind, call.program, call.runner.structure, self._pool.tokens.shape, call.shape
 
-    def _compile(self, source: Source, calls: list[_Call]) -> None:
+    def _compile(self, source: Source, calls: list[_Call], upcoming: _Call | None = None) -> None:
         """Compiles programs side by side, into jit's cache. One that this misses compiles when it is called.
 
         Python lowers them one at a time, while XLA compiles the earlier ones. So the slowest, the decodes, go first.
+        An `upcoming` one goes last, and is not waited for.
         """
         device = jax.default_device.value
         likely = [
@@ -198,10 +205,13 @@ class Executor:
                 lowered.compile()
 
         # On a CPU, compiling one launch's two programs at once saves little time, and takes more memory.
-        if len(new) > (2 if platform() == "cpu" else 1):
-            ordered = sorted(new.values(), key=lambda call: call.kind == "prefill")
+        if upcoming or len(new) > (2 if platform() == "cpu" else 1):
+            ordered = sorted(new.values(), key=lambda call: call.kind != "decode")
             with ThreadPoolExecutor() as threads:
-                list(threads.map(compile, map(self._lower, ordered)))
+                compiling = threads.map(compile, map(self._lower, ordered))
+                if upcoming:
+                    self._worker.submit(lambda: self._lower(upcoming).compile())
+                list(compiling)
         self._seen = new.keys() | (self._seen if len(self._seen) < 256 else set())
 
 

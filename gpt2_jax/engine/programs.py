@@ -22,7 +22,7 @@ from gpt2_jax.generation import loop, processors
 from gpt2_jax.generation.loop import Choice, Output, Params, Rows
 from gpt2_jax.generation.sampling import PAD, WARPERS, LogitsProcessor, Sampling
 from gpt2_jax.generation.stops import FinishReason
-from gpt2_jax.runner import Predict, Runner
+from gpt2_jax.runner import Predict, Prediction, Runner
 from pallas_kernels.ops.sampling.reference import is_filtered
 
 _FEW_STEPS = 4  # Up to this many, a wait for the host after each costs less than a block of wasted steps.
@@ -36,12 +36,14 @@ class Pool(NamedTuple):
     keys: Any  # [layers, pages, kv_heads, page_size, dim]
     values: Any
     tokens: jax.Array  # [pages, page_size]
+    logits: jax.Array  # [vocab_size], after the last chunk of prefill that `chooses`
 
 
 @functools.partial(jax.jit, static_argnames=("pages", "page_size"))
 def grown(runner: Runner, pool: Pool | None, pages: int, page_size: int) -> Pool:
     """A pool of this many pages, of which the first are `pool`'s."""
-    new = Pool(*new_pages(runner.model, pages, page_size), jnp.zeros((pages, page_size), jnp.int32))
+    tokens, logits = jnp.zeros((pages, page_size), jnp.int32), jnp.zeros(runner.config.vocab_size, jnp.float32)
+    new = Pool(*new_pages(runner.model, pages, page_size), tokens, logits)
     return new if pool is None else jax.tree.map(lambda a, b: lax.dynamic_update_slice(a, b, (0,) * a.ndim), new, pool)
 
 
@@ -58,7 +60,7 @@ def prefill(
     hidden, keys, values = fill_pages(runner.model, (pool.keys, pool.values), tokens, starts, lengths, table)
     ids = pool.tokens.at[_pages_at(table, starts[:, None] // size)[:, 0], : chunk.width].set(tokens)
     if not chunk.chooses:
-        return Pool(keys, values, ids), None, None
+        return Pool(keys, values, ids, pool.logits), None, None
     last = jnp.count_nonzero(lengths) - 1
     logits = runner.model.logits(hidden[last, lengths[last] - 1][None])[0]
     token = lax.argmax(logits if unused_ids is None else logits.at[unused_ids].set(-jnp.inf), 0, jnp.int32)
@@ -66,7 +68,8 @@ def prefill(
     is_token = jnp.isfinite(logprob)
     reason = jnp.where(is_token, FinishReason.LENGTH.value, FinishReason.NOT_FINITE.value)
     ids = ids.at[jnp.divmod(places[last], size)].set(jnp.where(is_token, token, PAD))
-    return Pool(keys, values, ids), jnp.stack([is_token, reason, token, logprob.view(jnp.int32)])[None], None
+    result = jnp.stack([is_token, reason, token, logprob.view(jnp.int32)])[None]
+    return Pool(keys, values, ids, logits), result, None
 
 
 class Static(NamedTuple):
@@ -75,6 +78,7 @@ class Static(NamedTuple):
     steps: int  # the most in a launch
     ranked: int  # the width of the top log-probabilities
     logits_processor: LogitsProcessor | None
+    only_draws: bool = False  # one row's first token, from the pool's logits. With no model, that compiles sooner.
 
 
 def decode(
@@ -96,7 +100,7 @@ def decode(
     cache = KVCache(pool.keys, pool.values, position, history.shape[1], table).only(live)
     launch = _Launch(runner, batch, static, unused_ids, jnp.where(live[:, None], history, 0), cache.lengths, live)
     run = _run_persistent if runner.is_persistent else _run_op_by_op
-    output, cache = run(launch, cache)
+    output, cache = (_draw(launch, pool.logits), cache) if static.only_draws else run(launch, cache)
 
     steps, step = batch.column("steps")[:, None], jnp.arange(static.steps)
     ended = ~live | (output.finish_reason != FinishReason.LENGTH)
@@ -104,7 +108,7 @@ def decode(
     ids = ids.at[jnp.where(step < steps, _pages_at(table, places // size), SCRATCH), places % size].set(written)
     bits = lax.bitcast_convert_type(output.logprobs, jnp.int32)
     result = jnp.column_stack([output.lengths, output.finish_reason, output.tokens, bits])
-    return Pool(cache.keys, cache.values, ids), result, (output.top_tokens, output.top_logprobs)
+    return Pool(cache.keys, cache.values, ids, pool.logits), result, (output.top_tokens, output.top_logprobs)
 
 
 def _jit(function: Any, options: dict[str, Any], static: tuple[str, ...]) -> jax.stages.Wrapped:
@@ -146,6 +150,12 @@ class _Launch:
 
     def rows(self, params: Params) -> Rows:
         return loop.empty_rows(self.runner.config, params, self.history, self.static.steps)
+
+
+def _draw(launch: _Launch, logits: jax.Array) -> Output:
+    params = launch.params(SAMPLE if launch.unused_ids is None else PROCESS)
+    rows, prediction = launch.rows(params), Prediction.from_logits(logits[None])
+    return loop.record(params, rows, loop.choose(params, rows, lambda: prediction, launch.runner.backend)).output
 
 
 def _run_op_by_op(launch: _Launch, cache: KVCache) -> tuple[Output, KVCache]:

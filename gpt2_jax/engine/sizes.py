@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpt2_jax import devices
 from gpt2_jax.cache import bytes_per_token
-from gpt2_jax.engine.batch import is_greedy
+from gpt2_jax.engine.batch import SAMPLE, need_of
 from gpt2_jax.engine.scheduler import Pages, Scheduler
 from gpt2_jax.engine.sequence import Sequence
 from gpt2_jax.models import Model, parameters
@@ -121,9 +121,9 @@ class Sizes:
         yield from tails  # No other page attends to one that is not full, so these may go last.
 
     def starts_in_prefill(self, one: Sequence) -> bool:
-        """Whether prefill chooses this sequence's first token, if it is alone. That waits for no decode program."""
+        """Whether its first token comes from prefill's logits, if it is alone. That waits for no model's step."""
         fits = len(one.ids) <= 2 * self.choosing_rows * self.page_size
-        return fits and not one.generated + one.queued and is_greedy(one.settings)
+        return fits and not one.generated + one.queued and need_of(one.settings) <= SAMPLE
 
     def compiled_with(self, rows: int) -> list[int]:
         """The rows of the other decode programs that are worth compiling at the same time."""

@@ -21,6 +21,7 @@ import pytest
 import gpt2_jax
 from gpt2_jax import LanguageModel, Request
 from gpt2_jax.engine import batch, programs, sizes
+from gpt2_jax.engine.executor import Executor, Source
 from tests.conftest import GOLDEN
 from tests.engine.test_language_model import HOT
 from tests.generation import oracle
@@ -127,6 +128,23 @@ def test_prefill_chooses_a_lone_greedy_first_token(lm, monkeypatch):
     assert (ended.tokens, ended.finish_reason) == (tokens[:1], "eos")
     monkeypatch.setitem(programs.DECODE, False, None)
     assert lm.generate(stem, max_new_tokens=1).tokens == tokens[:1]
+
+
+@pytest.mark.parametrize("has_unused_ids", [True, False])
+def test_a_first_token_drawn_from_prefills_logits_is_the_one_that_a_step_draws(lm, monkeypatch, has_unused_ids):
+    def draws(lm):
+        options = dict(max_new_tokens=3, temperature=3.0, top_p=0.9, eos_token_id=())
+        return [lm.generate([1 + at % 7 for at in range(length)], seed=length, **options) for length in (1, 16, 17, 33)]
+
+    if not has_unused_ids:
+        monkeypatch.setattr(Source, "unused_ids", None)
+    expected = draws(lm)
+    monkeypatch.setitem(sizes._TUNING, "cpu", sizes._TUNING["cpu"]._replace(choosing_rows=2))
+    with mock.patch.object(Executor, "_draw", autospec=True, side_effect=Executor._draw) as draw:
+        for got, one in zip(draws(copy.copy(lm)), expected, strict=True):
+            assert got.tokens == one.tokens
+            np.testing.assert_allclose(got.logprobs, one.logprobs, atol=1e-4)
+    assert draw.call_count == 4
 
 
 def test_other_weights_see_no_cached_prefix(lm):

@@ -113,6 +113,6 @@ def test_on_a_gpu_only_a_small_models_lone_unwatched_request_gets_a_long_launch(
             patch.setattr(devices, "platform", lambda: "accelerator")
             return Sizes.choose(abstract_model(SIZES[size], dtype="float16"), None, 1024).launch(scheduler)[0]
 
-    assert steps(streams=True, temperature=1.0) == steps() == 1  # Prefill chooses a greedy first token.
+    assert steps(streams=True, repetition_penalty=2.0) == steps(top_p=0.9) == steps() == 1  # from prefill's logits
     assert steps(streams=True, generated=1) == steps(stop_strings=".", generated=1) == steps("1558M", generated=1) == 64
-    assert steps(generated=1) == steps(temperature=1.0) == 256
+    assert steps(generated=1) == steps(repetition_penalty=2.0) == 256

@@ -250,6 +250,18 @@ def test_under_vmap_each_problem_has_its_own_results():
     assert_parity(op, matrices, stacked, *rest, kernel_dtype=np.float16)
 
 
+@pytest.mark.parametrize(
+    ("rows", "block"),
+    [pytest.param(2, gpt2(1, 64), marks=pytest.mark.slow), pytest.param(1, gpt2(12), marks=needs_gpu)],
+)
+def test_a_step_that_chooses_no_token_makes_the_same_logits(rows, block):
+    given, step = arguments(block, 70 - np.arange(rows), layers=1), step_of(block, backend=KERNELS)
+    full, bare = step(*given), step(*given, chooses=False)
+    jax.tree.map(np.testing.assert_array_equal, bare, full._replace(normaliser=None, token=None, logprob=None))
+    with pytest.raises(ValueError, match="needs chooses=True"):
+        step(*given, loop=looping(rows, 2), chooses=False)
+
+
 @pytest.mark.slow
 def test_ties_go_to_the_lowest_id():
     matrices, *rest = arguments(gpt2(1), [70])

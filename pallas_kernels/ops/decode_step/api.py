@@ -50,6 +50,7 @@ def decode_step(
     inverse_frequencies: ArrayLike | None = None,
     rope_scale: float = 1.0,
     loop: Loop | None = None,
+    chooses: bool = True,
     backend: Backend = "auto",
 ) -> Step:
     """Embedding, every layer, the cache append, the final norm, the head and the choice of a token.
@@ -61,6 +62,7 @@ def decode_step(
       vocab_size: the rows of the embedding and the head that are real.
       dtype: what quantised matrices multiply in. Floats multiply in their own.
       inverse_frequencies: [dim / 2], to rotate the queries and keys as `rope` does, with `rope_scale` as its `scale`.
+      chooses: False saves a barrier, and gives None for the normaliser, the token and its log-probability.
 
     Check `timed_out` in the result: it is how the kernel reports that its blocks could not all run at once.
     """
@@ -78,6 +80,8 @@ def decode_step(
     window = checked_window(window, capacity)
     room = (capacity if table is None else _paged_capacity(table, lengths, pages, slots, window)) - lengths
     steps, limits, eos, temperature, draw_keys = _checked(loop, batch)
+    if steps > 1 and not chooses:
+        raise ValueError("each step of a loop reads the token that the last one chose, so it needs chooses=True")
     positions = lengths + jnp.arange(steps)[:, None]
     rows = Rows(
         *(token, lengths, jnp.where(lengths < 0, 0, jnp.clip(jnp.minimum(limits, room), 0, steps)), eos, table),
@@ -92,12 +96,15 @@ def decode_step(
         reference.decode_step,
         *(matrices, stack, rows, keys, values),
         steps=steps,
+        chooses=chooses,
         block=block,
         dtype=dtype,
         vocab_size=vocab_size,
         window=window,
         epsilon=float(epsilon),
     )
+    if not chooses:
+        return step._replace(normaliser=None, token=None, logprob=None)
     return step if loop else step._replace(token=step.token[:, 0], logprob=step.logprob[:, 0])
 
 

@@ -24,7 +24,7 @@ from pallas_kernels.common.ptx import array_of
 from pallas_kernels.ops.decode_step.exchange import Exchange
 from pallas_kernels.ops.decode_step.mailboxes import AFTER_ATTENTION, INPUT, Mailboxes, row_layout
 from pallas_kernels.ops.decode_step.multiply import OPERAND, Input, Multiplier, product_layout, sums_layout
-from pallas_kernels.ops.decode_step.schedule import BEFORE_HEAD, Inputs, Outputs, Schedule, Tile
+from pallas_kernels.ops.decode_step.schedule import AFTER_HEAD, BEFORE_HEAD, Inputs, Outputs, Schedule, Tile
 
 BEFORE_ATTENTION, BEFORE_MLP = 0, 1  # a layer's norms. The final norm is the first of a layer after the last.
 
@@ -105,6 +105,10 @@ class Consumer:
     def wait_for_layers(self) -> None:
         """Until every worker has finished this step's, and the last norm."""
         self.mail.wait(self.outputs.control.at[BEFORE_HEAD], (self.schedule.step + 1) * self.schedule.workers)
+
+    def wait_until_ready(self, step: Any) -> None:
+        """Until every worker has finished all that comes before a step, which includes emptying the mailboxes."""
+        self.mail.wait(self.outputs.control.at[AFTER_HEAD], (step + 1) * self.schedule.workers)
 
     def layer_input(self, layer: Any) -> list[Ref]:
         """The mailboxes [rows, columns] whose sum is the residual stream as it enters a layer."""

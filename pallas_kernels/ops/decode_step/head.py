@@ -95,7 +95,7 @@ def head(consumer: Consumer, _: Any, task: jax.Array, slots: jax.Array) -> jax.A
 
     start = PartialChoice.empty(shape, layout), _nothing_received(consumer, first), slots
     best, _, slots = schedule.fold_head(task, one_tile, start)
-    for index, field in enumerate(best.merge(layout)):
+    for index, field in enumerate(best.merge(layout) if schedule.chooses else ()):
         place = outputs.partial.at[index, first.rows, div(task, schedule.groups)]
         consumer.mail.publish(place, field, layout.reduce(1))
     return slots
@@ -111,7 +111,7 @@ def choose(consumer: Consumer, _: Any, row: jax.Array, slots: jax.Array) -> jax.
     _, best, logit, row_max, row_sum = (field.max() for field in shares.merge(IN_A_WARP))
     step, token, log_sum = schedule.step, best.astype(jnp.int32), jnp.log(row_sum)
     if schedule.steps > 1:
-        layers.publish_embedding(consumer, row, token, step + 1)
+        layers.publish_embedding(consumer, row, layers.embedding(consumer, row, token, step + 1))
     outputs.token[step, row], outputs.logprob[step, row] = token, logit - row_max - log_sum
     outputs.normaliser[row] = row_max + log_sum
     if schedule.eos_ids:

@@ -34,17 +34,23 @@ def tasks(consumer: Consumer) -> dict[str, Task]:
 
 
 def embed(consumer: Consumer, _: Any, row: jax.Array, slots: jax.Array) -> jax.Array:
-    """The token that a row came with -> the first layer's input."""
-    publish_embedding(consumer, row, consumer.inputs.token[row], 0)
+    """The token that a row came with -> the first layer's input. It loads that while the mailboxes are emptied."""
+    x = embedding(consumer, row, consumer.inputs.token[row], 0)
+    consumer.wait_until_ready(0)
+    publish_embedding(consumer, row, x)
     return slots
 
 
-def publish_embedding(consumer: Consumer, row: jax.Array, token: jax.Array, step: Any) -> None:
+def embedding(consumer: Consumer, row: jax.Array, token: jax.Array, step: Any) -> jax.Array:
     """Of a token and its position in this step. A bad id or position gives NaN."""
     inputs, positions = consumer.inputs, consumer.inputs.position_table
     x = _token_row(inputs.token_table, token, consumer.schedule.vocab_size)
     if positions is not None:
         x += table_row(positions, inputs.control[LENGTHS, row] + step, positions.shape[0], _EMBEDDING)
+    return x
+
+
+def publish_embedding(consumer: Consumer, row: jax.Array, x: jax.Array) -> None:
     for index, box in enumerate(consumer.layer_input(0)):
         part = filled(x.shape, 0, _EMBEDDING) if index else x
         consumer.mail.publish(box.at[pl.ds(row, 1), : x.shape[1]], part, _EMBEDDING)

@@ -39,9 +39,9 @@ class Step(NamedTuple):
     """Where a row took no step, its token is 0 and its floats are NaN."""
 
     logits: jax.Array  # [B, vocab_size], float32, of the last step that any row took
-    normaliser: jax.Array  # [B]: their log-sum-exp
-    token: jax.Array  # [B], or with a `Loop` [B, steps]: the first id with the largest logit, or the one drawn
-    logprob: jax.Array  # the same: its log-probability
+    normaliser: Any  # [B]: their log-sum-exp
+    token: Any  # [B], or with a `Loop` [B, steps]: the first id with the largest logit, or the one drawn
+    logprob: Any  # the same: its log-probability
     timed_out: jax.Array  # scalar: a worker gave up waiting for another, and the rest of this is garbage
     keys: Cache
     values: Cache
@@ -67,10 +67,11 @@ def decode_step(
     values: Cache,
     *,
     steps: int,
+    chooses: bool,
     vocab_size: int,
     **options: Any,
 ) -> Step:
-    """keys, values [L, B or pages, K, slots, D] -> the `Step`, whose tokens are [B, steps]."""
+    """keys, values [L, B or pages, K, slots, D] -> the `Step`, whose tokens are [B, steps]. It always chooses."""
 
     def one_step(carry: tuple[Any, ...], step: jax.Array) -> tuple[Any, Any]:
         token, limits, last, *cache = carry

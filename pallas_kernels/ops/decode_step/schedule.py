@@ -103,6 +103,7 @@ class Schedule:
     window: int | None
     epsilon: float
     steps: int  # the most in a launch
+    chooses: bool
     draws: bool
     eos_ids: int
     interpret: bool
@@ -145,7 +146,7 @@ class Schedule:
             return self.batch > 1
         if phase == "check_emptied":
             return self.reuses_sets and not self.interpret
-        return self.steps > 1 or phase != "empty_last"
+        return {"empty_last": self.steps > 1, "choose": self.chooses}.get(phase, True)
 
     def _count(self, phase: str) -> Any:
         """Of its tasks."""

@@ -98,10 +98,6 @@ def _consume(schedule: Schedule, inputs: Inputs, boxes: Mailboxes, outputs: Outp
     index, mail = mosaic.axis_index("warpgroup"), _exchange(schedule, outputs)
     (ring, sums, own, for_attention), worker = scratch.of_worker(index), _worker(schedule, index)
 
-    def barrier(number: Any) -> None:
-        mail.arrive(outputs.control.at[AFTER_HEAD])
-        mail.wait(outputs.control.at[AFTER_HEAD], number * schedule.workers)
-
     def one_step(now: Schedule, slots: jax.Array) -> jax.Array:
         me = consumer.Consumer(now, inputs, boxes, mail, outputs, Multiplier(now, inputs, ring, sums), own)
         attention = attend.Attention(now, inputs, boxes, mail, outputs.caches, ring, for_attention)
@@ -112,15 +108,18 @@ def _consume(schedule: Schedule, inputs: Inputs, boxes: Mailboxes, outputs: Outp
         @pl.when(now.step == 0)  # Later, the step before has done both.
         def _() -> None:
             phase(emptying.empty_all, slots)
-            barrier(1)
+            mail.arrive(outputs.control.at[AFTER_HEAD])
             phase(layers.embed, slots)
+            me.wait_until_ready(0)
 
         slots = now.run_layers(worker, layers.tasks(me) | {"attend": attention.attend}, slots)
         phase(head.last_norm, slots)
         mail.arrive(outputs.control.at[BEFORE_HEAD])  # The head waits for this, once it has loaded its first weights.
         phase(emptying.empty_last, slots)
         slots = phase(head.head, slots)
-        barrier(now.step + 2)
+        if now.chooses:
+            mail.arrive(outputs.control.at[AFTER_HEAD])
+            me.wait_until_ready(now.step + 1)
         return phase(head.choose, slots)
 
     schedule.run_steps(inputs, one_step)
