@@ -112,19 +112,24 @@ def test_the_kernels_own_loop_ends_rows_as_single_steps_do(monkeypatch):
     np.testing.assert_array_equal(got.cache.lengths, expected.cache.lengths)
 
 
-def test_the_engine_gives_the_same_tokens_in_the_kernels_loop_as_in_its_single_steps(monkeypatch):
-    """By the kernel's reference. A launch takes that loop unless some row needs more than a temperature."""
+@pytest.mark.parametrize("skipped", [[], pytest.param([5, 7, 29], marks=pytest.mark.slow)])
+def test_the_engine_gives_the_same_tokens_in_the_kernels_loop_as_in_its_single_steps(monkeypatch, skipped):
+    """By the kernel's reference. A launch takes that loop unless some row needs more than a temperature.
+
+    The model's favourite ids are ones that the tokenizer lacks.
+    """
     monkeypatch.setattr(runner, "choose", lambda op, *_, **__: Choice(op, "pallas", ""))
     monkeypatch.setitem(sizes._TUNING, "cpu", sizes._TUNING["cpu"]._replace(rows=(4,), steps=(8, 8, 8)))
-    model = tiny_model(vocab_size=256, n_layer=1)
-    model.wte[...] *= 0.1  # or it would only repeat its last token
+    model, unused = tiny_model(vocab_size=300, n_layer=1), [*skipped, *range(256, 300)]
+    model.wte[...] = (model.wte[...] * 0.1).at[np.array(unused)].multiply(3)  # At 1, it only repeats its last token.
     lm, prompts = LanguageModel(model, byte_tokenizer(), max_batch_size=4), [[5], [*range(30)], [7] * 16]
-    eos = oracle.greedy(model, prompts[1], 11, eos_token_id=[])[0][-1:]
+    monkeypatch.setattr(type(lm.tokenizer), "unused_ids", lambda *_: unused)
+    eos = oracle.greedy(model, prompts[1], 11, eos_token_id=[], suppress_tokens=unused)[0][-1:]
     for neighbour in ({"temperature": 0.7}, {"repetition_penalty": 2.0}, {"top_logprobs": 1}):
         *completions, _ = lm.generate([*prompts, Request("a", **neighbour)], max_new_tokens=20, eos_token_id=eos)
         assert {one.finish_reason for one in completions} == {"eos", "length"}
         for prompt, completion in zip(prompts, completions, strict=True):
-            tokens, logprobs, reason = oracle.greedy(model, prompt, 20, eos_token_id=eos)
+            tokens, logprobs, reason = oracle.greedy(model, prompt, 20, eos_token_id=eos, suppress_tokens=unused)
             assert (completion.tokens, completion.finish_reason) == (tokens, reason)
             np.testing.assert_allclose(completion.logprobs, logprobs, atol=1e-4)
 
@@ -132,7 +137,7 @@ def test_the_engine_gives_the_same_tokens_in_the_kernels_loop_as_in_its_single_s
 @needs_hopper
 @pytest.mark.parametrize("temperature", [0.0, 0.8])
 def test_a_request_draws_the_same_in_the_kernels_loop_as_beside_one_with_a_filter(temperature):
-    lm = LanguageModel(tiny_model(vocab_size=256, **SMALL), byte_tokenizer())
+    lm = LanguageModel(tiny_model(vocab_size=300, **SMALL), byte_tokenizer())
     options = dict(max_new_tokens=40, temperature=temperature, seed=[3, 4], eos_token_id=())
     plain, beside = (lm.generate(["ab", Request("c", top_p=p)], **options)[0] for p in (1.0, 0.5))
     ranked = lm.generate(["ab", "c"], top_logprobs=1, **options)[0]

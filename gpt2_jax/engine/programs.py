@@ -188,7 +188,8 @@ def _run_op_by_op(launch: _Launch, cache: KVCache) -> tuple[Output, KVCache]:
 def _run_persistent(launch: _Launch, cache: KVCache) -> tuple[Output, KVCache]:
     """The persistent kernel's step is too short to branch in, so each need has a loop of its own."""
     warped, processed, everything = (launch.params(need) for need in (SAMPLE, PROCESS, RANK))
-    plain = warped._replace(sampling=Sampling(temperature=warped.sampling.temperature))
+    unused = jnp.zeros(0, jnp.int32) if launch.unused_ids is None else launch.unused_ids
+    plain = warped._replace(sampling=Sampling(temperature=warped.sampling.temperature), spare_ids=len(unused))
     like, ranked = loop.kernel_loop(plain, launch.rows(plain)), launch.rows(everything).output
 
     def branch(params: Params, cache: KVCache) -> tuple[Output, KVCache]:
@@ -199,7 +200,9 @@ def _run_persistent(launch: _Launch, cache: KVCache) -> tuple[Output, KVCache]:
 
     filters = is_filtered(*(getattr(warped.sampling, name) for name in WARPERS[1:])) & (warped.sampling.temperature > 0)
     is_short = launch.batch.column("steps").max() <= _FEW_STEPS
-    index = jnp.where((launch.need <= SAMPLE) & ~filters.any(), 0, jnp.where(is_short | (launch.need == RANK), 2, 1))
+    are_last = (unused >= launch.runner.config.vocab_size - len(unused)).all()  # The kernel can skip no others.
+    is_plain = (launch.batch.column("need").max() <= SAMPLE) & ~filters.any() & are_last
+    index = jnp.where(is_plain, 0, jnp.where(is_short | (launch.need == RANK), 2, 1))
     return lax.switch(index, [functools.partial(branch, params) for params in (plain, processed, everything)], cache)
 
 

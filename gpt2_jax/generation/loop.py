@@ -43,6 +43,7 @@ class Params(NamedTuple):
     generated: Any = 0  # [B]: the new tokens that an earlier loop made, which are now part of the prompt
     constraint: processors.Constraint | None = None
     like: Loop | None = None  # for `Runner.decode`
+    spare_ids: int = 0  # for the kernel's own loop
 
 
 class Output(NamedTuple):
@@ -258,7 +259,7 @@ def kernel_loop(params: Params, rows: Rows) -> Loop:
     """All the steps that the rows have left."""
     (batch, width), lengths, sampling = rows.output.tokens.shape, rows.output.lengths, params.sampling
     limits = jnp.where(rows.output.finish_reason == RUNNING, params.limit - lengths, 0)
-    loop = Loop(width, limits, jnp.broadcast_to(params.eos, (batch, params.eos.shape[-1])))
+    loop = Loop(width, limits, jnp.broadcast_to(params.eos, (batch, params.eos.shape[-1])), spare_ids=params.spare_ids)
     if not sampling.samples:
         return loop
     temperature = jnp.broadcast_to(1.0 if sampling.temperature is None else sampling.temperature, batch)

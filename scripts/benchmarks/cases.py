@@ -21,7 +21,7 @@ DECODING = [
     *((size, batch) for size in ("SmolLM2-135M", "Llama-1B") for batch in (1, 32)),
     ("Llama-8B", 1),
 ]
-ROWS = (2, 9, 16, 17, 33, 48, 65, 96, 112, 113, 128, 129, 192)  # of 124M, on both sides of each change of tiles or path
+ROWS = (2, 9, 16, 17, 33, 48, 49, 65, 96, 97, 128, 129, 192)  # of 124M, on both sides of each change of tiles or path
 STAGES = [
     *("plain jax.numpy", "the KV cache", "each op's kernel", "fusion", "the persistent kernel"),
     *("int8 weights", "int4 weights"),

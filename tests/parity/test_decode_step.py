@@ -13,7 +13,7 @@ from tests.parity.attention_inputs import paged
 from tests.parity.matrices import quantized
 from tests.parity.rule import KERNELS, LENGTHS, assert_parity, assert_within_rule, normal, random_cache
 
-VOCAB = 200
+VOCAB, SPARE = 200, 70
 needs_gpu = pytest.mark.skipif(not on_hopper(), reason="the interpreter runs blocks one after another")
 
 
@@ -275,7 +275,7 @@ def looping(rows, steps, eos=None):
     limits = np.maximum(steps - np.arange(rows) * steps // rows - 2 * (np.arange(rows) % 5 == 1), 0)
     eos = jnp.full((rows, 2), -1) if eos is None else eos
     temperature = jnp.resize(jnp.array([0.7, 1.5, 0.0]), rows)
-    return Loop(steps, jnp.asarray(limits), eos, temperature, jax.random.split(jax.random.key(0), (rows, steps)))
+    return Loop(steps, jnp.asarray(limits), eos, temperature, jax.random.split(jax.random.key(0), (rows, steps)), SPARE)
 
 
 @pytest.mark.parametrize(
@@ -285,7 +285,7 @@ def looping(rows, steps, eos=None):
         *(
             pytest.param(*case, marks=needs_gpu)
             for case in [
-                *((rows, gpt2(12), 40, 16) for rows in (1, 8, 32, 100)),
+                *((rows, gpt2(12), 40, 16) for rows in (1, 8, 32, 128)),
                 *((rows, SMOLLM, 12, bits) for rows, bits in ((1, 8), (40, 16))),
                 *((rows, gpt2(1, 64), 100, 16) for rows in (1, 20)),
                 (9, llama(32, 8, 8192), 5, 16),
@@ -311,8 +311,8 @@ def test_a_loop_gives_what_single_steps_and_the_sampler_give(rows, block, steps,
         if not live.any():
             break
         single = step(*weights, token, keys, values, jnp.where(live, lengths + index, -1))
-        options = dict(temperature=loop.temperature, with_logprobs=True, backend=KERNELS)
-        token, logprob = sample(single.logits, loop.keys[:, index], **options)
+        token = sample(single.logits[:, :-SPARE], loop.keys[:, index], temperature=loop.temperature, backend=KERNELS)
+        logprob = single.logits[np.arange(rows), token] - single.normaliser
         np.testing.assert_array_equal(whole.token[:, index], np.where(live, token, 0))
         np.testing.assert_allclose(whole.logprob[:, index], logprob, atol=2e-5)
         keys, values = single.keys, single.values

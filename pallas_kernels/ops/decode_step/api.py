@@ -26,6 +26,7 @@ class Loop(NamedTuple):
     eos: jax.Array  # [B, n]: a row takes only one more step after it chooses one of these
     temperature: jax.Array | None = None  # [B], to draw as `sample`'s kernel does. 0 or None is greedy.
     keys: jax.Array | None = None  # [B, steps], from `jax.random.key`, if there is a temperature
+    spare_ids: int = 0  # at the vocabulary's end. They have logits, but are never chosen.
 
     @classmethod
     def one_step(cls, limits: jax.Array) -> "Loop":
@@ -79,7 +80,7 @@ def decode_step(
         raise ValueError(f"inverse_frequencies must have shape ({dim // 2},), got {jnp.shape(inverse_frequencies)}")
     window = checked_window(window, capacity)
     room = (capacity if table is None else _paged_capacity(table, lengths, pages, slots, window)) - lengths
-    steps, limits, eos, temperature, draw_keys = _checked(loop, batch)
+    steps, limits, eos, temperature, draw_keys, spare_ids = _checked(loop, batch, vocab_size)
     if steps > 1 and not chooses:
         raise ValueError("each step of a loop reads the token that the last one chose, so it needs chooses=True")
     positions = lengths + jnp.arange(steps)[:, None]
@@ -100,6 +101,7 @@ def decode_step(
         block=block,
         dtype=dtype,
         vocab_size=vocab_size,
+        spare_ids=spare_ids,
         window=window,
         epsilon=float(epsilon),
     )
@@ -108,16 +110,18 @@ def decode_step(
     return step if loop else step._replace(token=step.token[:, 0], logprob=step.logprob[:, 0])
 
 
-def _checked(loop: Loop | None, batch: int) -> Loop:
+def _checked(loop: Loop | None, batch: int, vocab_size: int) -> Loop:
     if loop is None:
         return Loop.one_step(jnp.ones(batch, jnp.int32))
-    shapes = [getattr(array, "shape", None) for array in loop[1:]]
+    shapes = [getattr(array, "shape", None) for array in loop[1:-1]]
     wanted = [(batch,), (batch, loop.eos.shape[-1]), (batch,), (batch, loop.steps)]
     if loop.steps < 1 or shapes not in (wanted, [*wanted[:2], None, None]):
         raise ValueError(
-            f"a loop needs 1 or more steps, and arrays of shapes {wanted}, or None for the last two: got {loop.steps}"
+            f"a loop needs 1 or more steps, and arrays of shapes {wanted}, or no temperature and keys: got {loop.steps}"
             f" and {shapes}"
         )
+    if not 0 <= loop.spare_ids < vocab_size:
+        raise ValueError(f"spare_ids must be from 0 to {vocab_size - 1}, got {loop.spare_ids}")
     return loop._replace(limits=as_index("limits", loop.limits), eos=as_index("eos", loop.eos))
 
 

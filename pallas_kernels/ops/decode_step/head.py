@@ -91,7 +91,8 @@ def head(consumer: Consumer, _: Any, task: jax.Array, slots: jax.Array) -> jax.A
         pl.when(~goes_on)(lambda: consumer.publish(outputs.logits, tile, logits))
         ids = consumer.columns(tile)
         logits = jnp.where(ids < schedule.vocab_size, logits, -jnp.inf)
-        return carry[0].add(logits, scores_of(logits, ids), ids), got, slots
+        eligible = jnp.where(ids < schedule.vocab_size - schedule.spare_ids, logits, -jnp.inf)
+        return carry[0].add(logits, scores_of(eligible, ids), ids), got, slots
 
     start = PartialChoice.empty(shape, layout), _nothing_received(consumer, first), slots
     best, _, slots = schedule.fold_head(task, one_tile, start)

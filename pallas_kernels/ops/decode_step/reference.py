@@ -69,6 +69,7 @@ def decode_step(
     steps: int,
     chooses: bool,
     vocab_size: int,
+    spare_ids: int,
     **options: Any,
 ) -> Step:
     """keys, values [L, B or pages, K, slots, D] -> the `Step`, whose tokens are [B, steps]. It always chooses."""
@@ -82,7 +83,10 @@ def decode_step(
         if rows.temperature is not None:
             seed = seeds[0][:, None], seeds[1][:, None]
             scores = noise.perturbed(logits, jnp.arange(vocab_size), rows.temperature[:, None], seed)
-        token, last = jax.lax.argmax(scores, 1, jnp.int32), jnp.where(step < limits.max(), logits, last)
+        token, last = (
+            jax.lax.argmax(scores[:, : vocab_size - spare_ids], 1, jnp.int32),
+            jnp.where(step < limits.max(), logits, last),
+        )
         limits = jnp.where((token[:, None] == rows.eos).any(1), jnp.minimum(limits, step + 2), limits)
         logprob = jnp.take_along_axis(jax.nn.log_softmax(logits), token[:, None], 1)[:, 0]
         return (token, limits, last, *cache), (token, logprob)

@@ -100,6 +100,7 @@ class Schedule:
     cache_bits: int
     keys_per_slot: int
     vocab_size: int
+    spare_ids: int
     window: int | None
     epsilon: float
     steps: int  # the most in a launch

@@ -13,7 +13,7 @@ SLOT_BYTES = 8 * (2048 + 64)  # 8 rows of 1,024 floats and their padding, or 64 
 _DEEPEST = 1024  # columns in a slot
 _KEPT_BYTES = 20 * 2**20
 # By a model's width. Each group of rows reads the weights again from L2, so op by op catches up at about these.
-_MOST_ROWS = {768: 112, 1024: 80, 1280: 48, 1600: 32, 2048: 16, 4096: 8}
+_MOST_ROWS = {768: 128, 1024: 80, 1280: 48, 1600: 32, 2048: 16, 4096: 8}
 _MOST_GROUPED_ROWS = 64  # Op by op, heads that share their keys also read them once.
 WIDEST = max(_MOST_ROWS)
 
