@@ -142,25 +142,27 @@ class KVCache:
         hidden = model.forward(*without_padding(inputs, positions, lengths), attend)
         return hidden, self.holding(keys, values, total)
 
-    def decode(self, model: Model, token: jax.Array) -> tuple[jax.Array, Self]:
-        """The same for one token a row, [B]. The output is [B, width]."""
-        keys, values, slots = self.keys, self.values, self.next_slots()
+    def decode(self, model: Model, token: jax.Array, row_multiple: int = 1) -> tuple[jax.Array, Self]:
+        """The same for one token a row, [B]. The output is [B, width]. All but attention get the rows padded."""
+        keys, values, slots, rows = self.keys, self.values, self.next_slots(), len(token)
         is_quantized = isinstance(keys, QuantizedCache)  # which Triton has no kernel for
 
         def attend(layer: int, qkv: jax.Array, scale: float) -> jax.Array:
             nonlocal keys, values
             out, keys, values = ops.decode_attention(
-                *(qkv[:, 0].astype(model.dtype if is_quantized else self.dtype), keys, values, slots),
+                *(qkv[:rows, 0].astype(model.dtype if is_quantized else self.dtype), keys, values, slots),
                 layer=layer,
                 page_table=self.page_table,
                 window=model.attention_window,
                 scale=scale,
                 backend=Preferred(model.backend) if is_quantized else model.backend,
             )
-            return out[:, None]
+            return pad_to_multiples(out, row_multiple, 1, 1)[:, None]
 
-        hidden = model.forward(token[:, None], self.lengths[:, None], _once_a_layer(attend))
-        return hidden[:, 0], self.holding(keys, values, self.lengths + 1)
+        ids, positions = (pad_to_multiples(array[:, None], row_multiple, 1) for array in (token, self.lengths))
+        return model.forward(ids, positions, _once_a_layer(attend))[:rows, 0], self.holding(
+            keys, values, self.lengths + 1
+        )
 
 
 def new_pages(model: Model, pages: int, page_size: int) -> tuple[Cache, Cache]:

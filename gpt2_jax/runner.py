@@ -31,7 +31,8 @@ from gpt2_jax.models.layers import RMSNorm
 from gpt2_jax.models.llama import GatedMLP, QKNormAttention
 from gpt2_jax.quantize import QuantizationConfig
 from pallas_kernels.common.activations import ACTIVATIONS
-from pallas_kernels.common.backend import Preferred, choose
+from pallas_kernels.common.backend import Preferred, choose, on_hopper
+from pallas_kernels.common.mosaic import WGMMA_ROWS
 from pallas_kernels.common.quantized import Int8Matrix
 from pallas_kernels.ops import decode_step as persistent
 
@@ -148,7 +149,7 @@ class Runner:
         if self.stack is None:
             if live is not None and cache.page_table is not None:
                 cache = cache.only(live)
-            hidden, cache = cache.decode(self.model, token)
+            hidden, cache = cache.decode(self.model, token, _row_multiple(self.model, len(token)))
             return functools.partial(Prediction.from_hidden, self.model, hidden), False, cache
         limits = jnp.ones_like(cache.lengths) if live is None else live.astype(jnp.int32)
         if like is None:
@@ -237,6 +238,12 @@ def _step(runner: Runner, token: jax.Array, cache: KVCache) -> tuple[jax.Array, 
 _jit_prefill = functools.partial(jax.jit, Runner.prefill, static_argnames="all_logits")
 _PREFILL = {False: _jit_prefill(), True: _jit_prefill(donate_argnames="cache")}
 _STEP = {False: jax.jit(_step), True: jax.jit(_step, donate_argnames="cache")}
+
+
+def _row_multiple(model: Model, rows: int) -> int:
+    """The matmul kernels take rows in eights. Padding once saves launches in each layer, but a hook would see it."""
+    uses_kernels = on_hopper() and rows > (8 if QuantizationConfig.of(model) else WGMMA_ROWS)
+    return 8 if uses_kernels and rows % 8 and not differences(model) else 1
 
 
 def _prefill_in_chunks(

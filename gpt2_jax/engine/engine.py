@@ -162,8 +162,7 @@ class Engine:
                 scheduler.launched(plan)
                 return
         plan, launch = self._launches.popleft()
-        if results := launch.result():
-            self._read(source, plan, *results)
+        self._read(source, plan, *launch.result())
 
     def _grow(self, source: Source, pages: int) -> None:
         if pages > self._scheduler.pages.count:

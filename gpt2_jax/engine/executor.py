@@ -104,13 +104,13 @@ class Executor:
         self._worker.submit(grow).result()
 
     def launch(self, source: Source, plan: Plan, is_idle: bool) -> Future[Any]:
-        """Gives what `programs.decode` does, but the pool; or None if the plan is only prefill.
+        """Gives what `programs.decode` does, but the pool. Reading that waits for the whole plan.
 
         `is_idle` says that no earlier launch is in flight.
         """
         first = self._starting_in_prefill(plan)
         calls = self._calls(source, plan, first)
-        run = functools.partial(self._run, source, calls, reads=bool(plan.decode))
+        run = functools.partial(self._run, source, calls)
         if not is_idle or {steps for _, steps in plan.decode} != {1}:
             return self._worker.submit(run)
         if first and first.limit > 1 and not self._seen.issuperset(map(self._key, calls)):
@@ -125,7 +125,7 @@ class Executor:
         calls = [self._decode(source, [], rows, pages) for rows in sizes.rows for pages in sizes.tables]
         calls += [self._prefill(source, [], chunk, pages) for chunk in sizes.chunks for pages in sizes.tables]
         calls += [self._draw(source, [], pages) for pages in sizes.tables if sizes.choosing_rows]
-        self._worker.submit(self._run, source, calls, False).result()
+        jax.block_until_ready(self._worker.submit(self._run, source, calls).result())
 
     def _starting_in_prefill(self, plan: Plan) -> Sequence | None:
         if len(plan.decode) != 1:
@@ -168,14 +168,11 @@ class Executor:
         arguments = packed, source.unused_ids, static
         return _Call("decode", programs.DECODE[runner.is_persistent], runner, arguments, (rows, pages))
 
-    def _run(self, source: Source, calls: list[_Call], reads: bool) -> Any:
+    def _run(self, source: Source, calls: list[_Call]) -> Any:
         if new := [call for call in calls if self._key(call) not in self._seen]:
             self._compile(source, new)
         for call in calls:
             self._pool, *results = call.program(call.runner, self._pool, *call.arguments)
-        if not reads:
-            jax.block_until_ready(self._pool)  # or a long prompt's chunks would all be queued, and none cancelled
-            return None
         results[0].copy_to_host_async()
         return results
 

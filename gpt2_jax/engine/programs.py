@@ -49,18 +49,18 @@ def grown(runner: Runner, pool: Pool | None, pages: int, page_size: int) -> Pool
 
 def prefill(
     runner: Runner, pool: Pool, packed: jax.Array, unused_ids: jax.Array | None, chunk: Chunk
-) -> tuple[Pool, jax.Array | None, None]:
+) -> tuple[Pool, jax.Array, None]:
     """Each row of `pack_prefill`'s array fills one page.
 
     A chunk that `chooses` also gives the greedy token after its last page, as `decode` does for one step of one row.
-    Any other makes no logits, so XLA drops what only they need.
+    Any other makes no logits, so XLA drops what only they need. Its result is only there to be waited for.
     """
     (starts, lengths, places), (tokens, table) = packed[:, :3].T, jnp.split(packed[:, 3:], [chunk.width], axis=1)
     size = pool.tokens.shape[1]
     hidden, keys, values = fill_pages(runner.model, (pool.keys, pool.values), tokens, starts, lengths, table)
     ids = pool.tokens.at[_pages_at(table, starts[:, None] // size)[:, 0], : chunk.width].set(tokens)
     if not chunk.chooses:
-        return Pool(keys, values, ids, pool.logits), None, None
+        return Pool(keys, values, ids, pool.logits), jnp.zeros((1, 4), jnp.int32), None
     last = jnp.count_nonzero(lengths) - 1
     logits = runner.model.logits(hidden[last, lengths[last] - 1][None])[0]
     token = lax.argmax(logits if unused_ids is None else logits.at[unused_ids].set(-jnp.inf), 0, jnp.int32)
