@@ -14,7 +14,7 @@ from gpt2_jax.engine import sizes
 from gpt2_jax.models.rope import RopeConfig
 from gpt2_jax.runner import Runner
 from gpt2_jax.tokenization import byte_tokenizer
-from pallas_kernels.common.backend import Choice
+from pallas_kernels.common.backend import Choice, on_hopper
 from tests.generation import oracle
 from tests.models import tiny_model
 from tests.parity.rule import KERNELS, needs_attention, needs_hopper, needs_pallas
@@ -132,6 +132,21 @@ def test_the_engine_gives_the_same_tokens_in_the_kernels_loop_as_in_its_single_s
             tokens, logprobs, reason = oracle.greedy(model, prompt, 20, eos_token_id=eos, suppress_tokens=unused)
             assert (completion.tokens, completion.finish_reason) == (tokens, reason)
             np.testing.assert_allclose(completion.logprobs, logprobs, atol=1e-4)
+
+
+def test_an_odd_batch_is_padded_for_the_matmuls_unless_a_hook_would_see_that(monkeypatch):
+    monkeypatch.setattr(runner, "on_hopper", lambda: True)
+    model, tokens, seen = tiny_model(**SMALL), np.arange(2 * 131).reshape(2, 131) % 50, set()
+    hooked = gpt2_jax.with_hooks(model, {"embed": lambda x, _: seen.add(len(x)) or x})
+
+    def steps(model):
+        step = jax.jit(lambda cache, token: gpt2_jax.decode_step(model, token, cache)[::-1])
+        start = KVCache.create(model, 131, 8)
+        return "[136,1," in str(jax.make_jaxpr(step)(start, tokens[0])), jax.lax.scan(step, start, tokens)
+
+    (is_padded, got), (_, expected) = steps(model), steps(hooked)
+    assert is_padded and seen == {131}
+    jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, atol=1e-2 if on_hopper() else 1e-5), got, expected)
 
 
 @needs_hopper

@@ -1,6 +1,7 @@
 """The phases up to the last layer's output, but for attention. Each function is one task."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -23,8 +24,6 @@ from pallas_kernels.ops.decode_step.schedule import LENGTHS, Task, Tile
 from pallas_kernels.ops.decode_step.weights import outliers_of
 from pallas_kernels.ops.embedding.kernel import table_row
 
-_EMBEDDING = mosaic.row_layout(1, 1, 32, 2)  # [1, 64m]
-
 
 def tasks(consumer: Consumer) -> dict[str, Task]:
     norms = {"attention_norm": BEFORE_ATTENTION, "mlp_norm": BEFORE_MLP}
@@ -43,17 +42,18 @@ def embed(consumer: Consumer, _: Any, row: jax.Array, slots: jax.Array) -> jax.A
 
 def embedding(consumer: Consumer, row: jax.Array, token: jax.Array, step: Any) -> jax.Array:
     """Of a token and its position in this step. A bad id or position gives NaN."""
-    inputs, positions = consumer.inputs, consumer.inputs.position_table
-    x = _token_row(inputs.token_table, token, consumer.schedule.vocab_size)
+    inputs, positions, layout = consumer.inputs, consumer.inputs.position_table, _embedding_layout(consumer)
+    x = _token_row(inputs.token_table, token, consumer.schedule.vocab_size, layout)
     if positions is not None:
-        x += table_row(positions, inputs.control[LENGTHS, row] + step, positions.shape[0], _EMBEDDING)
+        x += table_row(positions, inputs.control[LENGTHS, row] + step, positions.shape[0], layout)
     return x
 
 
 def publish_embedding(consumer: Consumer, row: jax.Array, x: jax.Array) -> None:
+    layout = _embedding_layout(consumer)
     for index, box in enumerate(consumer.layer_input(0)):
-        part = filled(x.shape, 0, _EMBEDDING) if index else x
-        consumer.mail.publish(box.at[pl.ds(row, 1), : x.shape[1]], part, _EMBEDDING)
+        part = filled(x.shape, 0, layout) if index else x
+        consumer.mail.publish(box.at[pl.ds(row, 1), : x.shape[1]], part, layout)
 
 
 def norm(consumer: Consumer, which: int, layer: Any, row: jax.Array, slots: jax.Array) -> jax.Array:
@@ -152,12 +152,17 @@ def _joined(consumer: Consumer, layer: Any) -> jax.Array:
     return total(list(map(operator.mul, shares, outputs))) * root * root
 
 
-def _token_row(table: Ref, token: jax.Array, vocab_size: int) -> jax.Array:
+def _embedding_layout(consumer: Consumer) -> Any:
+    """Of [1, width], in as many warps as divide it. If any phase is short of registers, ptxas slows every loop."""
+    return mosaic.row_layout(1, math.gcd(4, consumer.schedule.block.width // 64), 32, 2)
+
+
+def _token_row(table: Ref, token: jax.Array, vocab_size: int, layout: Any) -> jax.Array:
     if not isinstance(table, Int8Matrix):
-        return table_row(table, token, vocab_size, _EMBEDDING)
+        return table_row(table, token, vocab_size, layout)
     inside = jnp.clip(token, 0, vocab_size - 1)
-    row = table_row(table.codes, token, vocab_size, _EMBEDDING) * table.scales[inside]
-    columns = plgpu.broadcasted_iota(jnp.int32, row.shape, 1, layout=_EMBEDDING)
+    row = table_row(table.codes, token, vocab_size, layout) * table.scales[inside]
+    columns = plgpu.broadcasted_iota(jnp.int32, row.shape, 1, layout=layout)
     for column, values in outliers_of(table):
         row = jnp.where(columns == column, row + values[inside].astype(jnp.float32), row)
     return row

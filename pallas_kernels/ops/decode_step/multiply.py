@@ -51,12 +51,13 @@ type Input = Callable[[Any], jax.Array]
 # -> a task's outputs [group, outputs] in float32, for each part of the matrix
 type Multiply = Callable[[Input], list[jax.Array]]
 
-# A code in the low bits of the float16 1024 (0x6400) is 1024 + code, with no conversion instruction.
+# A code in the low bits of the float16 1024 (0x6400) is 1024 + code, with no conversion instruction. Four bits higher,
+# in 64 (0x5400), it is 64 + code. Each code gets the high byte of `bias`, which is then taken away.
 _TO_FLOATS = """
-    prmt.b32 $0, low, 0x64646464, 0x4140; sub.f16x2 $0, $0, bias;
-    prmt.b32 $1, low, 0x64646464, 0x4342; sub.f16x2 $1, $1, bias;
-    prmt.b32 $2, high, 0x64646464, 0x4140; sub.f16x2 $2, $2, bias;
-    prmt.b32 $3, high, 0x64646464, 0x4342; sub.f16x2 $3, $3, bias;
+    prmt.b32 $0, low, bias, 0x5150; sub.f16x2 $0, $0, bias;
+    prmt.b32 $1, low, bias, 0x5352; sub.f16x2 $1, $1, bias;
+    prmt.b32 $2, high, bias, 0x5150; sub.f16x2 $2, $2, bias;
+    prmt.b32 $3, high, bias, 0x5352; sub.f16x2 $3, $3, bias;
 """
 # Operands: 8 codes in two words. Flipping a code's sign bit adds 128.
 _INT8 = f"""{{
@@ -64,16 +65,17 @@ _INT8 = f"""{{
     xor.b32 low, $4, 0x80808080; xor.b32 high, $5, 0x80808080; mov.b32 bias, 0x64806480;
     {_TO_FLOATS}
 }}"""
-# Operands: 8 pairs of codes in two words, the shift that picks one of each pair, and the scale and the offset.
+# Operands: 8 pairs of codes in two words, the scale and the offset, the mask that picks one of each pair, its bias.
 _INT4 = f"""{{
     .reg .b16 s, o;
     .reg .b32 low, high, bias, scale, offset;
-    shr.u32 low, $4, $6; and.b32 low, low, 0x0f0f0f0f; shr.u32 high, $5, $6; and.b32 high, high, 0x0f0f0f0f;
-    mov.b32 bias, 0x64006400; mov.b32 {{s, o}}, $7; mov.b32 scale, {{s, s}}; mov.b32 offset, {{o, o}};
+    and.b32 low, $4, $7; and.b32 high, $5, $7;
+    mov.b32 bias, $8; mov.b32 {{s, o}}, $6; mov.b32 scale, {{s, s}}; mov.b32 offset, {{o, o}};
     {_TO_FLOATS}
     fma.rn.f16x2 $0, $0, scale, offset; fma.rn.f16x2 $1, $1, scale, offset;
     fma.rn.f16x2 $2, $2, scale, offset; fma.rn.f16x2 $3, $3, scale, offset;
 }}"""
+_NIBBLES, _NIBBLE_BIASES = (0x0F0F0F0F, ~0x0F0F0F0F), (0x64006400, 0x54005400)
 
 
 def product_layout(group: int, outputs: int) -> Any:
@@ -175,7 +177,9 @@ def _read(slot: Ref, tiling: Tiling, last: jax.Array, dtype: np.dtype) -> jax.Ar
             pairs = _load(slot, row * tiling.pitch + column // 32 * 16 + column % 16, start, 2)
             start = tiling.band * tiling.pitch + octet * tiling.grid_bytes + left // tiling.group_size * 32
             grid = _load(slot, column // tiling.group_size * 32 + 4 * row, start, 1)
-            return inline_ptx(_INT4, i32(), [*pairs, (column % 32 // 16 * 4).value, *grid], "=r,=r,=r,=r,r,r,r,r")
+            is_low = column % 32 < 16
+            picks = (arith.select(is_low, *(mgpu.c(n, i32()) for n in both)) for both in (_NIBBLES, _NIBBLE_BIASES))
+            return inline_ptx(_INT4, i32(), [*pairs, *grid, *picks], "=r,=r,=r,=r,r,r,r,r,r")
 
         kind = ir.VectorType.get((8,), mgpu.utils.dtype_to_ir_type(dtype))
         places = [(octet, left) for octet in range(tiling.band // 8) for left in range(0, tiling.chunk, STEP)]
