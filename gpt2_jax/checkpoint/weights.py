@@ -16,6 +16,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from gpt2_jax.checkpoint.tensors import Tensor
+from gpt2_jax.devices import NO_AUTOTUNING
 from gpt2_jax.models import Config, GPT2Config, Model, parameters, with_parameters
 from gpt2_jax.models.names import body_prefix, saved_names, saved_rows
 from gpt2_jax.quantize import QuantizationConfig
@@ -130,7 +131,7 @@ def _convert(parts: list[Any], transposed: bool, shape: tuple[int, ...], dtype: 
     return array, xp.isfinite(array).all()
 
 
-_convert_on_device = jax.jit(_convert, static_argnums=(1, 2, 3))
+_convert_on_device = jax.jit(_convert, static_argnums=(1, 2, 3), compiler_options=NO_AUTOTUNING)
 
 
 def _check_tensors(layout: Mapping[str, _Place], leaves: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:

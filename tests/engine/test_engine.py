@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 
 import gpt2_jax
-from gpt2_jax import LanguageModel, Request
+from gpt2_jax import LanguageModel, Request, devices
 from gpt2_jax.engine import batch, programs, sizes
 from gpt2_jax.engine.executor import Executor, Source
 from tests.conftest import GOLDEN
@@ -36,6 +36,13 @@ def settled(lm):
     while (stats := lm.engine.stats).running or stats.waiting:
         time.sleep(0.01)
     return stats
+
+
+@pytest.fixture
+def cpu_sized(lm, monkeypatch):
+    """The model with a new engine that has a CPU's small pages and short launches, on any device."""
+    monkeypatch.setattr(devices, "platform", lambda: "cpu")
+    return copy.copy(lm)
 
 
 def random_options(rng):
@@ -93,8 +100,8 @@ def test_after_warm_up_nothing_compiles(lm, compilations):
     assert not compiled
 
 
-def test_samples_and_later_prompts_share_a_prefix(lm):
-    lm, prompt = copy.copy(lm), [1 + at % 7 for at in range(33)]
+def test_samples_and_later_prompts_share_a_prefix(cpu_sized):
+    lm, prompt = cpu_sized, [1 + at % 7 for at in range(33)]
     lm.generate(prompt, **HOT | {"max_new_tokens": 2}, num_return_sequences=4)
     assert lm.engine.stats.prefilled_tokens == 32
     completion = lm.generate([*prompt, 9, 9], max_new_tokens=4)
@@ -102,10 +109,10 @@ def test_samples_and_later_prompts_share_a_prefix(lm):
     assert completion.tokens == oracle.greedy(lm.model, [*prompt, 9, 9], 4, suppress_tokens=unused(lm))[0]
 
 
-def test_short_last_pages_are_read_together_after_the_prefix_that_they_share(lm, monkeypatch):
+def test_short_last_pages_are_read_together_after_the_prefix_that_they_share(cpu_sized, monkeypatch):
     """Only an accelerator's sizes have such a chunk. One of the six is left over for an ordinary one."""
     monkeypatch.setitem(sizes._TUNING, "cpu", sizes._TUNING["cpu"]._replace(tails=sizes.Chunk(5, 4)))
-    lm, stem = copy.copy(lm), [1 + at % 7 for at in range(32)]
+    lm, stem = cpu_sized, [1 + at % 7 for at in range(32)]
     prompts = [stem + [9 + count] * count for count in (2, 5, 6, 3, 4, 5, 2)]
     with mock.patch.object(batch, "pack_prefill", wraps=batch.pack_prefill) as packing:
         completions = lm.generate(prompts, max_new_tokens=3)
@@ -220,7 +227,8 @@ def held(monkeypatch):
 
 
 @pytest.mark.parametrize("how", ["cancel", "drop"])
-def test_a_stream_that_is_given_up_frees_its_pages(lm, held, how):
+def test_a_stream_that_is_given_up_frees_its_pages(cpu_sized, held, how):
+    lm = cpu_sized
     before, stream = settled(lm), lm.stream("a", **HOT, seed=0, suppress_tokens=range(31, 47))
     piece = next(stream)
     assert lm.engine.stats.pages_in_use
@@ -233,8 +241,8 @@ def test_a_stream_that_is_given_up_frees_its_pages(lm, held, how):
     assert after.pages_in_use == 0 and after.generated_tokens - before.generated_tokens < HOT["max_new_tokens"]
 
 
-def test_ctrl_c_returns_at_once_and_frees_the_pages(lm, held):
-    main = threading.main_thread().ident
+def test_ctrl_c_returns_at_once_and_frees_the_pages(cpu_sized, held):
+    lm, main = cpu_sized, threading.main_thread().ident
     if threading.get_ident() != main:
         pytest.skip("only the main thread gets signals")
     threading.Timer(0.2, signal.pthread_kill, (main, signal.SIGINT)).start()
