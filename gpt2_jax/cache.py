@@ -160,9 +160,8 @@ class KVCache:
             return pad_to_multiples(out, row_multiple, 1, 1)[:, None]
 
         ids, positions = (pad_to_multiples(array[:, None], row_multiple, 1) for array in (token, self.lengths))
-        return model.forward(ids, positions, _once_a_layer(attend))[:rows, 0], self.holding(
-            keys, values, self.lengths + 1
-        )
+        hidden = model.forward(ids, positions, _once_a_layer(attend))
+        return hidden[:rows, 0], self.holding(keys, values, self.lengths + 1)
 
 
 def new_pages(model: Model, pages: int, page_size: int) -> tuple[Cache, Cache]:

@@ -83,10 +83,8 @@ def decode_step(
         if rows.temperature is not None:
             seed = seeds[0][:, None], seeds[1][:, None]
             scores = noise.perturbed(logits, jnp.arange(vocab_size), rows.temperature[:, None], seed)
-        token, last = (
-            jax.lax.argmax(scores[:, : vocab_size - spare_ids], 1, jnp.int32),
-            jnp.where(step < limits.max(), logits, last),
-        )
+        token = jax.lax.argmax(scores[:, : vocab_size - spare_ids], 1, jnp.int32)
+        last = jnp.where(step < limits.max(), logits, last)
         limits = jnp.where((token[:, None] == rows.eos).any(1), jnp.minimum(limits, step + 2), limits)
         logprob = jnp.take_along_axis(jax.nn.log_softmax(logits), token[:, None], 1)[:, 0]
         return (token, limits, last, *cache), (token, logprob)

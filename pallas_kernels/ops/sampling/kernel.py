@@ -30,7 +30,7 @@ _MOST_PROBES = 320  # 278 halvings take the widest interval of floats to the nar
 _NO_TOKEN = -1
 _LARGEST_FLOAT = float(jnp.finfo(jnp.float32).max)
 # Upper limits on unrolling: lines of the table while it is filled and in a pass, and a thread's logits in a pass.
-# More lines are no faster, and take longer to compile.
+# More lines gain little, and a cold start waits for them to compile.
 _LINES_IN_FLIGHT, _LINES_AT_ONCE, _LOGITS_AT_ONCE = 20, 5, 84
 
 
