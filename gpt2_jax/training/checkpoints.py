@@ -124,7 +124,8 @@ def _without_repeated_errors() -> Iterator[None]:
             hook(unraisable)
 
     def is_anothers(record: logging.LogRecord) -> bool:
-        return "orbax" not in record.getMessage()  # It is in the path of their code, or of their files.
+        # It is in the path of their code or of their files, in the message or only in the traceback.
+        return "orbax" not in logging.Formatter().format(record)
 
     sys.unraisablehook = on_unraisable
     tasks.addFilter(is_anothers)
