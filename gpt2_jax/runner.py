@@ -22,15 +22,12 @@ from jax.extend.core import set_current_trace
 from jax.typing import ArrayLike
 
 import pallas_kernels as ops
-from gpt2_jax.cache import KVCache, default_dtype
+from gpt2_jax import description
+from gpt2_jax.cache import KVCache
 from gpt2_jax.devices import platform
-from gpt2_jax.models import Config, Llama, LlamaConfig, Model, differences, has_adapter, merged, stored
-from gpt2_jax.models.dtypes import BITS
+from gpt2_jax.models import Config, Model, differences, has_adapter, merged
 from gpt2_jax.models.inputs import concrete, token_batch
-from gpt2_jax.models.layers import RMSNorm
-from gpt2_jax.models.llama import GatedMLP, QKNormAttention
 from gpt2_jax.quantize import QuantizationConfig
-from pallas_kernels.common.activations import ACTIVATIONS
 from pallas_kernels.common.backend import Preferred, choose, on_hopper
 from pallas_kernels.common.mosaic import WGMMA_ROWS
 from pallas_kernels.common.quantized import Int8Matrix
@@ -167,14 +164,14 @@ class Runner:
         assert self.stack is not None
         model = self.model
         return ops.decode_step(
-            *(_matrices(model), self.stack, token, cache.keys, cache.values, cache.lengths),
-            block=_block(model),
+            *(description.matrices(model), self.stack, token, cache.keys, cache.values, cache.lengths),
+            block=description.block(model),
             dtype=model.dtype,
             vocab_size=model.config.vocab_size,
             page_table=cache.page_table,
             window=model.attention_window,
             epsilon=model.ln_f.epsilon,
-            **_rope(model),
+            **description.rope(model),
             loop=loop._replace(limits=jnp.minimum(loop.limits, cache.max_length - cache.lengths)),
             chooses=chooses,
             backend=Preferred(model.backend),  # A CPU's pages are too small for the interpreted kernel.
@@ -259,52 +256,9 @@ def _prefill_in_chunks(
     return hidden.swapaxes(0, 1).reshape(batch, padded.shape[1], -1)[:, :width], cache
 
 
-def _block(model: Any) -> persistent.Block:
-    """A stock model's block, as the persistent kernel is told of it."""
-    config, mlp = model.config, model.h[0].mlp
-    (activation,) = (name for name, function in ACTIVATIONS.items() if function is mlp.activation)
-    heads = config.num_attention_heads, config.num_key_value_heads, config.head_dim
-    gated, rms_norm = isinstance(mlp, GatedMLP), isinstance(model.ln_f, RMSNorm)
-    return persistent.Block(
-        config.hidden_size, *heads, config.intermediate_size, activation, gated=gated, rms_norm=rms_norm
-    )
-
-
-def most_persistent_rows(config: Config) -> int:
-    """That the persistent kernel takes of a stock model with this config."""
-    heads = config.num_attention_heads, config.num_key_value_heads, config.head_dim
-    return persistent.most_rows(persistent.Block(config.hidden_size, *heads, config.intermediate_size))
-
-
-def _affine(norm: Any) -> tuple[jax.Array, jax.Array | None]:
-    return stored((norm.weight, getattr(norm, "bias", None)))
-
-
-def _layer(block: Any) -> persistent.Layer:
-    attn, mlp = block.attn, block.mlp
-    return persistent.Layer(
-        *(_affine(block.ln_1), attn.c_attn.arrays, attn.c_proj.arrays),
-        *(_affine(block.ln_2), mlp.c_fc.arrays, mlp.c_proj.arrays),
-        qk_norms=stored((attn.q_norm.weight, attn.k_norm.weight)) if isinstance(attn, QKNormAttention) else None,
-    )
-
-
-def _matrices(model: Any) -> persistent.Matrices:
-    layers = [_layer(block).matrices for block in model.h]
-    return persistent.Matrices(layers, stored(model.wte), stored(getattr(model, "wpe", None)), model.stored_head)
-
-
-def _rope(model: Model) -> dict[str, Any]:
-    if not isinstance(model, Llama):
-        return {}
-    rope = model.config.rope_parameters
-    return {"inverse_frequencies": rope.inverse_frequencies(model.config.head_dim), "rope_scale": rope.scale}
-
-
 @jax.jit
 def _stacked(runner: Runner) -> persistent.Stack:
-    model = runner.model
-    return persistent.stack(list(map(_layer, model.h)), _affine(model.ln_f), [block.attn.scale for block in model.h])
+    return description.stack(runner.model)
 
 
 def _where_traced(arrays: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
@@ -339,7 +293,7 @@ class Snapshot:
 
     def for_decoding(self, rows: int, length: int, cache_dtype: np.dtype | None = None) -> Runner:
         if (rows, cache_dtype) not in self._obstacles:
-            self._obstacles[rows, cache_dtype] = _obstacle(self.runner.model, rows, cache_dtype)
+            self._obstacles[rows, cache_dtype] = description.obstacle(self.runner.model, rows, cache_dtype)
         obstacle = _TIMED_OUT if self.timed_out else self._obstacles[rows, cache_dtype]
         if obstacle is None and length > _LONGEST_PERSISTENT:
             obstacle = f"the persistent kernel takes rows of up to {_LONGEST_PERSISTENT:,} tokens"
@@ -385,19 +339,3 @@ def _mutable_nodes(node: Any) -> Iterator[nnx.Variable | Iterable[Any]]:
         )
         for child in jax.tree_util.flatten_one_level(node)[0]:
             yield from _mutable_nodes(child)
-
-
-def _obstacle(model: Model, rows: int, cache_dtype: np.dtype | None) -> str | None:
-    config, cache_dtype = model.config, default_dtype(model) if cache_dtype is None else cache_dtype
-    if changes := differences(model):
-        return f"the persistent kernel runs only a stock model, but {changes[0]}"
-    if isinstance(config, LlamaConfig) and (
-        config.interleaves_rope or config.rope_parameters.partial_rotary_factor != 1
-    ):
-        return "the persistent kernel rotates only a whole head, by its halves"
-    if cache_dtype != model.dtype and cache_dtype.name not in BITS:
-        return f"the persistent kernel needs a {model.dtype.name} or quantised cache, not {cache_dtype.name}"
-    matrices = jax.eval_shape(_matrices, model)
-    if not isinstance(matrices.head, Int8Matrix) and len({table.dtype for table in jax.tree.leaves(matrices[1:])}) > 1:
-        return "the persistent kernel needs its embeddings in one dtype"
-    return persistent.unsupported(_block(model), matrices, rows, model.dtype)

@@ -34,7 +34,7 @@ LAYERS = [
     {"checks", "files", "progress", "devices"},
     {"tokenization", "data"},
     {"models", "cache"},
-    {"runner", "quantize"},
+    {"runner", "description", "quantize"},
     {"checkpoint", "generation", "scoring"},
     {"engine"},
     {"language_model"},

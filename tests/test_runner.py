@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gpt2_jax
-from gpt2_jax import FinishReason, KVCache, LanguageModel, Request, runner
+from gpt2_jax import FinishReason, KVCache, LanguageModel, Request, description, runner
 from gpt2_jax.engine import sizes
 from gpt2_jax.models.rope import RopeConfig
 from gpt2_jax.runner import Runner
@@ -104,7 +104,7 @@ def test_the_kernels_own_loop_ends_rows_as_single_steps_do(monkeypatch):
     model.wpe[...] = model.wpe[...].at[13].set(jnp.nan)
     expected = run(model, eos)
     monkeypatch.setattr(runner, "choose", lambda op, *_, **__: Choice(op, "pallas", ""))
-    monkeypatch.setattr(runner, "_obstacle", lambda *_: None)
+    monkeypatch.setattr(description, "obstacle", lambda *_: None)
     got = run(model, eos)
     assert len(set(np.asarray(expected.finish_reason))) == 3
     for field in ("tokens", "lengths", "finish_reason", "logprobs"):

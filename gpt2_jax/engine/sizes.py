@@ -4,14 +4,13 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpt2_jax import devices
+from gpt2_jax import description, devices
 from gpt2_jax.cache import bytes_per_token
 from gpt2_jax.engine.batch import SAMPLE, need_of
 from gpt2_jax.engine.scheduler import Pages, Scheduler
 from gpt2_jax.engine.sequence import Sequence
 from gpt2_jax.models import Model, parameters
 from gpt2_jax.quantize.quality import size
-from gpt2_jax.runner import most_persistent_rows
 from pallas_kernels.common.backend import on_hopper
 
 
@@ -91,7 +90,7 @@ class Sizes:
         tables = _growing(_NARROWEST_TABLE // page, _TABLE_GROWTH, min(-(-context // page), most_pages))
         pools = _growing(max(first_pool_bytes // each // page, 16), pool_growth, most_pages)
         # Past the persistent kernel's limit, op by op is slower until the next size is nearly full.
-        limit = most_persistent_rows(model.config) if on_hopper() else 0
+        limit = description.most_rows(model.config) if on_hopper() else 0
         rows = *sorted({n for n in (*rows, limit) if 0 < n < most_rows}), most_rows
         return cls(page, rows, prefill_rows, choosing_rows, tails, tables, pools, steps, cache_tokens)
 
